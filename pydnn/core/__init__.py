@@ -1,0 +1,1 @@
+"""What every primitive shares: memory, attributes, errors, argument checks and the log."""

@@ -1,0 +1,71 @@
+"""Attributes: how a problem is quantized, and how much precision it may give up."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pydnn.core.errors import InvalidArguments
+from pydnn.core.values import Choice, positive, real
+
+
+class FpMath(Choice):
+    """The lowest precision that an f32 problem permits. Every kernel today keeps f32."""
+
+    strict = "strict"
+    bf16 = "bf16"
+    f16 = "f16"
+    tf32 = "tf32"
+    any = "any"
+
+
+@dataclass(frozen=True, init=False)
+class Attr:
+    """8-bit data is `v * data_scale + data_shift`, and 8-bit weights are `w * scale`.
+
+    `weights_scales` holds one scale, or one per (gate, unit); `weights_projection_scales` one, or
+    one per output channel. All are kept as the f32 values that the kernels use.
+    """
+
+    data_scale: float
+    data_shift: float
+    weights_scales: tuple[float, ...]
+    weights_projection_scales: tuple[float, ...]
+    fpmath: FpMath
+
+    def __init__(
+        self,
+        *,
+        data_scale: float = 1.0,
+        data_shift: float = 0.0,
+        weights_scales: ArrayLike = 1.0,
+        weights_projection_scales: ArrayLike = 1.0,
+        fpmath: str | None = None,
+    ) -> None:
+        vars(self).update(
+            data_scale=float(np.float32(positive("data_scale", data_scale))),
+            data_shift=float(np.float32(real("data_shift", data_shift))),
+            weights_scales=_scales("weights_scales", weights_scales),
+            weights_projection_scales=_scales(
+                "weights_projection_scales", weights_projection_scales
+            ),
+            fpmath=FpMath.parse("fpmath", "strict" if fpmath is None else fpmath),
+        )
+
+
+def as_attr(attr: object) -> Attr:
+    if attr is None:
+        return _DEFAULT
+    if isinstance(attr, Attr):
+        return attr
+    raise InvalidArguments(f"attr: expected a pydnn.Attr or None, got {type(attr).__name__}")
+
+
+def _scales(name: str, scales: ArrayLike) -> tuple[float, ...]:
+    values = [positive(name, scale) for scale in np.asarray(scales, object).ravel()]
+    if not values:
+        raise InvalidArguments(f"{name}: expected at least one scale, got none")
+    return tuple(np.array(values, np.float32).tolist())
+
+
+_DEFAULT = Attr()

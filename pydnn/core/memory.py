@@ -1,0 +1,205 @@
+"""Memory descriptors: the shape, type and layout of a tensor."""
+
+import ctypes
+import functools
+import math
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from pydnn.core.dtypes import Array, DataType
+from pydnn.core.errors import InvalidArguments
+from pydnn.core.values import integer, sequence
+
+PAGE = 4096
+CACHE_LINE = 64
+
+# A tag lists the axes from the outermost in memory to the innermost; "a" is the first of dims.
+_TAG_ALIASES = {
+    "x": "a", "nc": "ab", "cn": "ba", "oi": "ab", "io": "ba",
+    "tnc": "abc", "ntc": "bac", "ldnc": "abcd", "ldgo": "abcd",
+    "ldigo": "abcde", "ldgoi": "abdec", "ldio": "abcd", "ldoi": "abdc",
+    "ncw": "abc", "nwc": "acb", "nchw": "abcd", "nhwc": "acdb",
+    "oiw": "abc", "owi": "acb", "wio": "cba", "oihw": "abcd", "ohwi": "acdb", "hwio": "cdba",
+}  # fmt: skip
+
+# Which of an Attr's scales turn real numbers into a tensor's integers.
+Scaling: TypeAlias = Literal["data", "weights", "projection"]
+
+
+class Layout(Protocol):
+    """An order of elements that suits a kernel, and that strides cannot express. Hashable."""
+
+    @property
+    def owner(self) -> str:
+        """What the tensor is packed for, such as "gru weights_iter"."""
+
+    def pack(self, plain: Array) -> Array:
+        """The packed bytes of an array that has the descriptor's dims and type."""
+
+    def unpack(self, data: Array) -> Array:
+        """The inverse of `pack`."""
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class MemoryDesc:
+    """`MemoryDesc(dims, dtype, tag or strides)`. Strides count elements.
+
+    The tag "any" leaves the layout to the primitive. A descriptor decides how fresh outputs are
+    laid out; an array that is passed in may have any strides.
+    """
+
+    dims: tuple[int, ...]
+    dtype: DataType
+    strides: tuple[int, ...]
+    layout: Layout | None
+    scaling: Scaling | None = field(compare=False)
+
+    def __init__(
+        self,
+        dims: Sequence[int],
+        dtype: object = "f32",
+        tag: str | Sequence[int] | None = None,
+        *,
+        strides: Sequence[int] | None = None,
+    ) -> None:
+        shape = tuple([integer("dims", size) for size in sequence("dims", dims)])
+        if tag is not None and strides is not None:
+            raise InvalidArguments("expected a tag or strides, got both")
+        order = tag if strides is None else strides
+        if order is None or isinstance(order, str):
+            steps = _strides_of_tag(shape, "any" if order is None else order)
+        else:
+            steps = _checked_strides(shape, order)
+        vars(self).update(
+            dims=shape, dtype=DataType.of("dtype", dtype), strides=steps, layout=None, scaling=None
+        )
+
+    @classmethod
+    def of(cls, name: str, tensor: object) -> "MemoryDesc":
+        """The plain descriptor that a descriptor, packed weights or an array stands for."""
+        md = getattr(tensor, "md", tensor)
+        if isinstance(md, MemoryDesc):
+            return md.plain()
+        array = as_array(name, tensor)
+        outermost_first = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        tag = "".join(string.ascii_lowercase[axis % 26] for axis in outermost_first)
+        is_dense = array.flags.c_contiguous or 0 in array.strides
+        return cls(array.shape, DataType.of(name, array.dtype), None if is_dense else tag)
+
+    def replace(self, **changes: Any) -> "MemoryDesc":
+        """A copy with other fields. They are not checked: this is for pydnn's own use."""
+        copy = object.__new__(MemoryDesc)
+        vars(copy).update({name: getattr(self, name) for name in _FIELDS}, **changes)
+        return copy
+
+    def plain(self) -> "MemoryDesc":
+        return self if self.layout is None else self.replace(layout=None)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, padding aside."""
+        return math.prod(self.dims)
+
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        """Whether this is C order without padding."""
+        return self.strides == _strides_of_tag(self.dims, "any")
+
+    def allocate(self) -> Array:
+        """An uninitialized array with these dims, type and strides."""
+        if self.is_dense or not self.size:
+            return np.empty(self.dims, self.dtype.numpy)
+        span = 1 + sum((n - 1) * step for n, step in zip(self.dims, self.strides, strict=True))
+        strides = [step * self.dtype.size for step in self.strides]
+        return np.ndarray(self.dims, self.dtype.numpy, np.zeros(span, self.dtype.numpy), 0, strides)
+
+    def __repr__(self) -> str:
+        if self.layout is not None:
+            order = f", packed for {self.layout.owner}"
+        else:
+            order = "" if self.is_dense else f", strides={self.strides}"
+        return f"MemoryDesc({self.dims}, {self.dtype!r}{order})"
+
+
+_FIELDS = [entry.name for entry in fields(MemoryDesc)]
+
+
+def _strides_of_tag(dims: tuple[int, ...], tag: str) -> tuple[int, ...]:
+    axes = string.ascii_lowercase[: len(dims)]
+    order = axes if tag == "any" else _TAG_ALIASES.get(tag, tag)
+    if len(order) != len(dims) or (order is not axes and sorted(order) != list(axes)):
+        names = [name for name, letters in _TAG_ALIASES.items() if len(letters) == len(dims)]
+        raise InvalidArguments(
+            f"tag: expected {', '.join(['any', *names])} or an order of the letters {axes!r} "
+            f"for dims {dims}; got {tag!r}"
+        )
+    strides, step = [0] * len(dims), 1
+    for axis in map(axes.index, reversed(order)):
+        strides[axis] = step
+        step *= max(dims[axis], 1)
+    return tuple(strides)
+
+
+def _checked_strides(dims: tuple[int, ...], given: object) -> tuple[int, ...]:
+    strides = tuple(integer("strides", step) for step in sequence("strides", given))
+    if len(strides) != len(dims):
+        raise InvalidArguments(f"strides: expected one for each of dims {dims}, got {strides}")
+    if may_overlap_itself(dims, strides, 1):
+        raise InvalidArguments(
+            f"strides: expected a place of its own for each element of dims {dims}, got {strides}"
+        )
+    return strides
+
+
+def may_overlap_itself(dims: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """False if each axis steps over all that the axes inside it cover."""
+    if 0 in dims:
+        return False
+    covered = itemsize
+    for step, size in sorted(zip(map(abs, strides), dims, strict=True)):
+        if size > 1 and step < covered:
+            return True
+        covered += step * (size - 1)
+    return False
+
+
+def as_array(name: str, tensor: object) -> Array:
+    """A NumPy view of an array or of a DLPack tensor. It never copies and never casts."""
+    if type(tensor) is np.ndarray:
+        return tensor
+    if isinstance(tensor, np.ndarray):
+        if isinstance(tensor, np.ma.MaskedArray):
+            raise InvalidArguments(f"{name}: expected a plain array, got a masked one")
+        return np.asarray(tensor)
+    if not hasattr(tensor, "__dlpack__"):
+        raise InvalidArguments(
+            f"{name}: expected a NumPy array or a DLPack tensor, got {type(tensor).__name__}"
+        )
+    try:
+        return np.from_dlpack(tensor)  # type: ignore[arg-type]
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArguments(f"{name}: NumPy cannot view this tensor: {error}") from error
+
+
+_word_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    """Where the first element lies.
+
+    This reads the field that NumPy's `PyArray_DATA` reads, which is part of its stable ABI.
+    `array.ctypes.data` takes several times as long, and a streaming step needs a dozen addresses.
+    """
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def aligned_zeros(count: int, dtype: Any, alignment: int = CACHE_LINE) -> Array:
+    """A flat array whose address is a multiple of `alignment` bytes."""
+    size = count * np.dtype(dtype).itemsize
+    raw = np.zeros(size + alignment, np.uint8)
+    return np.ndarray((count,), dtype, raw, -address_of(raw) % alignment)

@@ -1,0 +1,212 @@
+"""The steps that every primitive shares.
+
+A descriptor says what to compute. A `PrimitiveDesc` picks the first `Implementation` that accepts
+it, and answers queries. `create()` has that implementation compile an `Executor`, and wraps it in
+a `Primitive`, which checks every argument before the executor sees it.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import ClassVar, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from pydnn.core.dtypes import Array
+from pydnn.core.errors import Unimplemented
+from pydnn.core.memory import Layout, MemoryDesc
+from pydnn.core.settings import is_verbose
+from pydnn.core.signature import Signature, Slot, Tensors
+from pydnn.core.values import unknown
+from pydnn.core.verbose import logged
+
+Problem = TypeVar("Problem")
+Outputs: TypeAlias = dict[str, Array]
+
+
+class Executor(abc.ABC):
+    """Computes a primitive's outputs in place, from checked tensors. Serves many threads."""
+
+    @abc.abstractmethod
+    def run(self, tensors: Tensors) -> None: ...
+
+    def bind(self, tensors: Tensors) -> Callable[[], object]:
+        """`run` on these tensors, with whatever can be prepared once."""
+        return functools.partial(self.run, tensors)
+
+
+class Implementation(abc.ABC, Generic[Problem]):
+    """One way to solve a problem. The constructor raises `Unimplemented` to decline it."""
+
+    family: ClassVar[str]
+    """What users select with `impl=`: "jit" or "ref"."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @property
+    def name(self) -> str:
+        return self.family
+
+    def layout(self, name: str) -> Layout | None:
+        """The packed layout in which this implementation likes to get a tensor."""
+        return None
+
+    def scratchpad_size(self) -> int:
+        """The temporary memory of one call, in elements."""
+        return 0
+
+    @abc.abstractmethod
+    def create(self) -> Executor: ...
+
+
+def choose(
+    candidates: Sequence[type[Implementation[Problem]]], problem: Problem, family: str | None
+) -> Implementation[Problem]:
+    """The first candidate that accepts the problem, of the given family if there is one."""
+    families = list(dict.fromkeys(candidate.family for candidate in candidates))
+    if family is not None and family not in families:
+        raise unknown("impl", family, families)
+    reasons = []
+    for candidate in candidates:
+        if family in (None, candidate.family):
+            try:
+                return candidate(problem)
+            except Unimplemented as reason:
+                reasons.append(f"{candidate.family}: {reason}")
+    raise Unimplemented("; ".join(reasons))
+
+
+class PrimitiveDesc(abc.ABC, Generic[Problem]):
+    """A problem together with its implementation. It answers queries, and prints as a table."""
+
+    def __init__(self, implementation: Implementation[Problem], slots: Iterable[Slot]) -> None:
+        self._implementation = implementation
+        self._signature = Signature(
+            replace(slot, md=slot.md.replace(layout=implementation.layout(slot.name)))
+            if slot.packed_for
+            else slot
+            for slot in slots
+        )
+
+    @property
+    @abc.abstractmethod
+    def repro(self) -> str:
+        """The benchdnn arguments that repeat this problem."""
+
+    @property
+    def impl_name(self) -> str:
+        return self._implementation.name
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self._signature.outputs
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def scratchpad_size(self) -> int:
+        """The temporary memory of one call, in elements."""
+        return self._implementation.scratchpad_size()
+
+    def md(self, name: str) -> MemoryDesc:
+        """A tensor's descriptor. For weights it is the layout to `reorder` them into."""
+        if not isinstance(name, str) or name not in self._signature.slots:
+            raise unknown("tensor name", name, self._signature.slots)
+        return self._signature.slots[name].md
+
+    def create(self) -> "Primitive":
+        """Compile the kernels, or find them in the cache."""
+        if not is_verbose():
+            return Primitive(self._signature, self._implementation.create())
+        what = self.impl_name, self.repro
+        executor = logged(self._implementation.create, "create", *what)()
+        return Primitive(self._signature, _LoggedExecutor(executor, *what))
+
+    def __repr__(self) -> str:
+        from tabulate import tabulate  # slow to import
+
+        rows = [
+            (name, "out" if slot.is_output else "in", slot.md.dims, slot.md.dtype, _order(slot.md))
+            for name, slot in self._signature.slots.items()
+        ]
+        table = tabulate(rows, ["tensor", "role", "shape", "type", "layout"])
+        return f"{self.impl_name}  {self.repro}\n{table}"
+
+
+def _order(md: MemoryDesc) -> str:
+    return "packed" if md.layout else "plain" if md.is_dense else f"strides {md.strides}"
+
+
+class _LoggedExecutor(Executor):
+    def __init__(self, executor: Executor, impl_name: str, repro: str) -> None:
+        self._executor, self._what = executor, (impl_name, repro)
+
+    def run(self, tensors: Tensors) -> None:
+        logged(self._executor.run, "exec", *self._what)(tensors)
+
+    def bind(self, tensors: Tensors) -> Callable[[], object]:
+        return logged(self._executor.bind(tensors), "exec", *self._what)
+
+
+class Primitive:
+    """A compiled problem."""
+
+    def __init__(self, signature: Signature, executor: Executor) -> None:
+        self._signature, self._executor = signature, executor
+
+    def execute(self, /, **args: object) -> Outputs:
+        """Run once, and return the outputs by name. Safe from many threads.
+
+        An output that is passed in is written in place; the others are fresh.
+        """
+        signature = self._signature
+        tensors = signature.complete(args)
+        for slot in signature.bounded:
+            # Kernels get a copy, which no other thread can change after the check.
+            tensors[slot.name] = tensors[slot.name].copy()
+            slot.check_bounds(tensors[slot.name])
+        for name in signature.sums_to_clear(args):
+            tensors[name].fill(0)
+        self._executor.run(tensors)
+        return {name: tensors[name] for name in signature.outputs}
+
+    def bind(self, /, **args: object) -> Callable[[], Outputs]:
+        """Check and allocate once. The result is a call that serves one thread at a time.
+
+        Each call rereads the bound inputs, and overwrites the same output arrays.
+        """
+        signature = self._signature
+        given = signature.complete(args)
+        outputs = {name: given[name] for name in signature.outputs}
+        # Views of our own keep the memory alive, and keep their shape if the caller's changes.
+        tensors = {n: t.view() if isinstance(t, np.ndarray) else t for n, t in given.items()}
+        sums = [tensors[name] for name in signature.sums_to_clear(args)]
+        indices = [(slot, tensors[slot.name]) for slot in signature.bounded]
+        for slot, source in indices:
+            tensors[slot.name] = source.copy()
+            slot.check_bounds(source)
+        run = self._executor.bind(tensors)
+
+        def call() -> Outputs:
+            for slot, source in indices:
+                checked = source.copy()
+                slot.check_bounds(checked)
+                tensors[slot.name][...] = checked
+            for array in sums:
+                array.fill(0)
+            run()
+            return outputs.copy()
+
+        return call

@@ -1,0 +1,1 @@
+"""The RNN primitive: descriptor, workspace, primitive descriptors, and two implementations."""

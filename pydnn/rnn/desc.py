@@ -1,0 +1,267 @@
+"""The RNN descriptor: what to compute. Everything that can be wrong with that is refused here."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydnn.core.dtypes import DataType
+from pydnn.core.errors import InvalidArguments
+from pydnn.core.memory import MemoryDesc
+from pydnn.core.values import flag, integer, positive, real, sequence, unknown
+from pydnn.rnn.activations import Activation
+from pydnn.rnn.kinds import CellKind, Direction
+from pydnn.rnn.tensors import DATA_TYPES, NAMES, Sizes, allowed_types, shapes
+
+_VANILLA_ACTIVATIONS = ("tanh", "logistic", "relu")
+_LSTM_ONLY = ("src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
+
+
+@dataclass(frozen=True, init=False)
+class RnnDesc:
+    """A stack of recurrent layers. Frozen and hashable.
+
+    The constructor takes a `MemoryDesc`, or an array that stands for one, for each tensor that is
+    present; only `dst_layer` is present without being named. `from_sizes` is the short way.
+    """
+
+    cell: CellKind
+    direction: Direction
+    activation: str
+    alpha: float
+    activations: tuple[Activation, ...] | None
+    clip: float | None
+    input_forget: bool
+    linear_scales: tuple[float, ...] | None
+    src_layer: MemoryDesc
+    src_iter: MemoryDesc | None
+    src_iter_c: MemoryDesc | None
+    attention: MemoryDesc | None
+    lengths: MemoryDesc | None
+    weights_layer: MemoryDesc
+    weights_iter: MemoryDesc
+    weights_peephole: MemoryDesc | None
+    weights_projection: MemoryDesc | None
+    bias: MemoryDesc | None
+    dst_layer: MemoryDesc
+    dst_iter: MemoryDesc | None
+    dst_iter_c: MemoryDesc | None
+
+    def __init__(
+        self,
+        cell: str,
+        *,
+        direction: str = "left2right",
+        activation: str = "tanh",
+        alpha: float = 0.0,
+        activations: Sequence[Any] | None = None,
+        clip: float | None = None,
+        input_forget: bool = False,
+        linear_scales: Sequence[float] | None = None,
+        **tensors: object,
+    ) -> None:
+        if strangers := tensors.keys() - set(NAMES):
+            raise unknown("tensor name", min(strangers), NAMES)
+        if activation not in _VANILLA_ACTIVATIONS:
+            raise unknown("activation", activation, _VANILLA_ACTIVATIONS)
+        alpha = real("alpha", alpha)
+        vars(self).update(
+            dict.fromkeys(NAMES),
+            **{name: MemoryDesc.of(name, t) for name, t in tensors.items() if t is not None},
+            cell=CellKind.parse("cell", cell),
+            direction=Direction.parse("direction", direction),
+            activation=str(activation),
+            alpha=alpha if activation == "relu" else 0.0,
+            activations=None
+            if activations is None
+            else tuple(map(Activation.parse, sequence("activations", activations))),
+            clip=None if clip is None else positive("clip", clip),
+            input_forget=flag("input_forget", input_forget),
+            linear_scales=None
+            if linear_scales is None
+            else tuple(real("linear_scales", s) for s in sequence("linear_scales", linear_scales)),
+        )
+        self._check_functions()
+        self._check_presence()
+        self._check_sizes()
+        expected = shapes(self.cell, self.direction, self.sizes)
+        if tensors.get("dst_layer") is None:
+            vars(self)["dst_layer"] = MemoryDesc(expected["dst_layer"], self.dtype)
+        self._check_tensors(expected)
+
+    @classmethod
+    def from_sizes(
+        cls,
+        cell: str,
+        *,
+        T: int,
+        MB: int,
+        SLC: int,
+        DIC: int,
+        L: int = 1,
+        SIC: int | None = None,
+        DHC: int | None = None,
+        direction: str = "left2right",
+        dtype: str = "f32",
+        activation: str = "tanh",
+        alpha: float = 0.0,
+        with_bias: bool = True,
+        with_src_iter: bool = True,
+        with_dst_iter: bool = True,
+        with_peephole: bool = False,
+        with_projection: bool = False,
+        with_lengths: bool = False,
+        activations: Sequence[Any] | None = None,
+        clip: float | None = None,
+        input_forget: bool = False,
+        linear_scales: Sequence[float] | None = None,
+    ) -> "RnnDesc":
+        """T steps of MB rows through L layers, from SLC channels to DIC."""
+        kind, data = CellKind.parse("cell", cell), DataType.of("dtype", dtype)
+        if data not in DATA_TYPES:
+            raise unknown("dtype", dtype, DATA_TYPES)
+        DIC = integer("DIC", DIC, 1)
+        SIC, DHC = (DIC if size is None else size for size in (SIC, DHC))
+        sizes = Sizes(
+            integer("T", T), integer("MB", MB), integer("L", L, 1),
+            integer("SLC", SLC, 1), integer("SIC", SIC, 1), integer("DHC", DHC, 1), DIC,
+        )  # fmt: skip
+        if sizes.DHC != DIC and not with_projection:
+            raise InvalidArguments(f"DHC: expected DIC = {DIC} without a projection, got {DHC}")
+        present = {
+            "src_iter": flag("with_src_iter", with_src_iter),
+            "src_iter_c": with_src_iter and kind is CellKind.lstm,
+            "attention": kind.has_attention,
+            "lengths": flag("with_lengths", with_lengths),
+            "weights_peephole": flag("with_peephole", with_peephole),
+            "weights_projection": flag("with_projection", with_projection),
+            "bias": flag("with_bias", with_bias),
+            "dst_iter": flag("with_dst_iter", with_dst_iter),
+            "dst_iter_c": with_dst_iter and kind is CellKind.lstm,
+        }
+        tensors = {
+            name: MemoryDesc(dims, allowed_types(name, data)[0])
+            for name, dims in shapes(kind, Direction.parse("direction", direction), sizes).items()
+            if present.get(name, True)
+        }
+        return cls(
+            kind, direction=direction, activation=activation, alpha=alpha, activations=activations,
+            clip=clip, input_forget=input_forget, linear_scales=linear_scales, **tensors,
+        )  # fmt: skip
+
+    @property
+    def tensors(self) -> dict[str, MemoryDesc]:
+        """The tensors that are present, in order."""
+        return {name: md for name in NAMES if (md := getattr(self, name)) is not None}
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        T, MB, SLC = self.src_layer.dims
+        L, _, SIC, _, DHC = self.weights_iter.dims
+        DIC = self.weights_projection.dims[-1] if self.weights_projection else DHC
+        return Sizes(T, MB, L, SLC, SIC, DHC, DIC)
+
+    @property
+    def dtype(self) -> DataType:
+        """The type that h is rounded to after each step."""
+        return self.src_layer.dtype
+
+    @property
+    def real_dtype(self) -> DataType:
+        """The type of the sums, the workspace and the gradients."""
+        return DataType.f64 if self.dtype is DataType.f64 else DataType.f32
+
+    @property
+    def c_dtype(self) -> DataType:
+        """The type that LSTM's c is rounded to after each step."""
+        md = self.src_iter_c or self.dst_iter_c
+        return md.dtype if md else self.real_dtype
+
+    @functools.cached_property
+    def functions(self) -> tuple[Activation, ...]:
+        """The activation of each gate, and after them the one that LSTM applies to c."""
+        if self.linear_scales is not None:
+            return tuple(Activation("linear", scale) for scale in self.linear_scales)
+        if self.cell is CellKind.vanilla_rnn:
+            return self.activations or (Activation(self.activation, self.alpha),)
+        gate, *rest = self.activations or map(Activation, ("logistic", "tanh", "tanh"))
+        return (gate, gate, rest[0]) if self.cell.is_gru else (gate, gate, rest[0], gate, rest[1])
+
+    def keeps_preactivation(self, gate: int) -> bool:
+        """Whether the workspace holds a gate's unclipped input, not its output.
+
+        A coupled forget gate has no input: its place always holds 1 − i.
+        """
+        if self.input_forget and gate == 1:
+            return False
+        return self.clip is not None or not self.functions[gate].slope_follows_from_output
+
+    def _check_functions(self) -> None:
+        cell = self.cell
+        if self.activation != "tanh" and (cell is not CellKind.vanilla_rnn or self.activations):
+            raise InvalidArguments(
+                f"activation: expected only for vanilla_rnn, in place of activations; "
+                f"got {self.activation!r} for {cell}"
+            )
+        roles = ("gates", "candidate", "output")[: 1 + cell.is_gru + 2 * (cell is CellKind.lstm)]
+        if self.activations is not None and len(self.activations) != len(roles):
+            raise InvalidArguments(
+                f"activations: expected {len(roles)} for {cell} ({', '.join(roles)}), "
+                f"got {len(self.activations)}"
+            )
+        if self.input_forget and cell is not CellKind.lstm:
+            raise InvalidArguments(f"input_forget: expected only for lstm, got it for {cell}")
+        if self.linear_scales is None:
+            return
+        if len(self.linear_scales) != (count := cell.gates + cell.states - 1):
+            raise InvalidArguments(
+                f"linear_scales: expected {count} for {cell}, got {len(self.linear_scales)}"
+            )
+        if self.activations is not None:
+            raise InvalidArguments("linear_scales: expected them or activations, got both")
+
+    def _check_presence(self) -> None:
+        cell, present = self.cell, self.tensors
+        required = ["src_layer", "weights_layer", "weights_iter"]
+        refused = [] if cell is CellKind.lstm else [*_LSTM_ONLY]
+        (required if cell.has_attention else refused).append("attention")
+        for h, c in (("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")):
+            if cell is CellKind.lstm and (h in present or c in present):
+                required += [h, c]
+        for name in required:
+            if name not in present:
+                raise InvalidArguments(f"{name}: missing; this {cell} needs it")
+        for name in refused:
+            if name in present:
+                raise InvalidArguments(f"{name}: expected none, since {cell} has no such tensor")
+        for name, rank in (("src_layer", 3), ("weights_iter", 5), ("weights_projection", 4)):
+            if name in present and len(present[name].dims) != rank:
+                raise InvalidArguments(f"{name}: expected {rank} axes, got {present[name].dims}")
+
+    def _check_sizes(self) -> None:
+        T, _, L, SLC, SIC, _, DIC = self.sizes
+        for name in ("L", "SLC", "SIC", "DHC", "DIC"):
+            integer(name, getattr(self.sizes, name), 1)
+        if L > 1 and SLC != DIC:
+            raise InvalidArguments(f"SLC: expected DIC = {DIC} when L > 1, got {SLC}")
+        state_is_reused = {
+            f"for {self.cell}": self.cell.is_gru,
+            f"when T = {T}": T != 1,
+            "with lengths": self.lengths is not None,
+        }
+        for reason, applies in state_is_reused.items():
+            if applies and SIC != DIC:
+                raise InvalidArguments(f"SIC: expected DIC = {DIC} {reason}, got {SIC}")
+
+    def _check_tensors(self, expected: dict[str, tuple[int, ...]]) -> None:
+        if self.dtype not in DATA_TYPES:
+            raise unknown("the type of src_layer", self.dtype, DATA_TYPES)
+        for name, md in self.tensors.items():
+            if md.dims != expected[name]:
+                raise InvalidArguments(f"{name}: expected shape {expected[name]}, got {md.dims}")
+            types = (self.c_dtype,) if name == "dst_iter_c" and self.src_iter_c else None
+            if md.dtype not in (types := types or allowed_types(name, self.dtype)):
+                raise InvalidArguments(
+                    f"{name}: expected type {' or '.join(types)} with {self.dtype} data, "
+                    f"got {md.dtype}"
+                )

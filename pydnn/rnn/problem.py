@@ -1,0 +1,85 @@
+"""An RNN problem: all that an implementation is told, and the tensors that it will be given."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pydnn.core.attr import Attr
+from pydnn.core.errors import Unimplemented
+from pydnn.core.memory import MemoryDesc, Scaling
+from pydnn.core.reorder import scale_array, scales_of
+from pydnn.core.signature import Slot
+from pydnn.rnn.desc import RnnDesc
+from pydnn.rnn.kinds import Prop
+from pydnn.rnn.tensors import DESTINATIONS, MATRICES, WEIGHTS
+from pydnn.rnn.workspace import WorkspaceLayout
+
+SCALINGS: dict[str, Scaling] = {
+    "weights_layer": "weights",
+    "weights_iter": "weights",
+    "weights_projection": "projection",
+}
+_IN_PLACE = {"dst_iter": ("src_iter",), "dst_iter_c": ("src_iter_c",)}
+
+
+@dataclass(frozen=True)
+class RnnProblem:
+    """Implementations always add to the weight gradients: core clears them when it should."""
+
+    desc: RnnDesc
+    prop: Prop
+    attr: Attr
+    diff_weights_overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.desc.dtype.is_float:
+            return
+        if self.is_training:
+            raise Unimplemented(
+                f"prop: expected forward_inference for {self.desc.dtype} data, got {self.prop}"
+            )
+        for name, scaling in SCALINGS.items():
+            if md := getattr(self.desc, name):
+                scale_array(md.dims, self.attr, scaling)  # refuses a wrong number of scales
+
+    @property
+    def is_training(self) -> bool:
+        return self.prop is not Prop.forward_inference
+
+    @functools.cached_property
+    def ws_layout(self) -> WorkspaceLayout:
+        return WorkspaceLayout.of(self.desc, self.is_training)
+
+    def owner(self, name: str) -> str:
+        """What a packed form of these weights is for."""
+        return f"{self.desc.cell} {name}"
+
+    def slots(self) -> Iterator[Slot]:
+        desc, is_forward = self.desc, self.prop is not Prop.backward
+        for name, md in desc.tensors.items():
+            if name in DESTINATIONS:
+                yield Slot(name, md, is_output=is_forward, in_place_of=_IN_PLACE.get(name, ()))
+            elif name in MATRICES:
+                scales = None if md.dtype.is_float else scales_of(self.attr, SCALINGS[name])
+                md = md.replace(scaling=SCALINGS[name])
+                yield Slot(name, md, packed_for=self.owner(name), scales=scales)
+            else:
+                yield Slot(name, md, bounds=(0, desc.sizes.T) if name == "lengths" else None)
+        if not is_forward:
+            yield from self._gradient_slots()
+        if self.is_training:
+            md = MemoryDesc([self.ws_layout.grid_comp.end], desc.real_dtype)
+            yield Slot("workspace", md, is_output=is_forward, is_workspace=True)
+
+    def _gradient_slots(self) -> Iterator[Slot]:
+        for name, md in self.desc.tensors.items():
+            if name == "lengths":
+                continue
+            yield Slot(
+                f"diff_{name}",
+                md.replace(dtype=self.desc.real_dtype),
+                is_output=name not in DESTINATIONS,
+                is_optional=name in ("dst_iter", "dst_iter_c"),
+                is_sum=name in WEIGHTS,
+                accumulates=not self.diff_weights_overwrite,
+            )

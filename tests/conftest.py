@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+
+# ONNX Runtime reports usage unless told not to, before it is first imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    """oneDNN's own benchdnn input files, which this project may not hold."""
+    folder = Path(os.environ.get("BENCHDNN_UPSTREAM", ROOT.parent / "shared" / "upstream"))
+    if not folder.is_dir():
+        pytest.skip("oneDNN's input files are absent: set BENCHDNN_UPSTREAM")
+    return folder
