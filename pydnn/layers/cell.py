@@ -1,0 +1,205 @@
+"""The built-in cell: one direction of one layer of the RNN primitive, with its weights."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pydnn.core.attr import Attr, as_attr
+from pydnn.core.dtypes import Array, DataType
+from pydnn.core.errors import InvalidArguments
+from pydnn.core.memory import as_array
+from pydnn.core.reorder import dequantize, reorder
+from pydnn.core.values import sequence
+from pydnn.layers.engine import Engine
+from pydnn.layers.protocol import BoundStep, State, checked_state
+from pydnn.rnn.desc import RnnDesc
+from pydnn.rnn.kinds import CellKind
+from pydnn.rnn.pd import rnn_fwd_pd
+from pydnn.rnn.problem import SCALINGS
+from pydnn.rnn.tensors import MATRICES
+
+
+class Cell:
+    """A cell of the RNN primitive. It keeps a read-only copy of its weights.
+
+    They have the primitive's shapes and gate order, without L and D: `weights_layer` is [C, G, H],
+    `weights_iter` [units, G, H], `bias` [G, H] ([4, H] if linear before reset), `weights_peephole`
+    [3, H] and `weights_projection` [H, units]. `initial` holds a [width] vector for each state,
+    in place of zeros. `dtype` is the precision, by default that of `weights_layer`; "u8" and "s8"
+    take their scales from `attr`. In every precision but f64, inputs and states are float32.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        weights_layer: Any,
+        weights_iter: Any,
+        bias: Any = None,
+        *,
+        weights_peephole: Any = None,
+        weights_projection: Any = None,
+        activation: str = "tanh",
+        alpha: float = 0.0,
+        activations: Sequence[Any] | None = None,
+        clip: float | None = None,
+        input_forget: bool = False,
+        initial: Sequence[Any] | None = None,
+        dtype: Any = None,
+        attr: Attr | None = None,
+    ) -> None:
+        optional = {
+            "bias": bias,
+            "weights_peephole": weights_peephole,
+            "weights_projection": weights_projection,
+        }
+        given = {
+            "weights_layer": as_array("weights_layer", weights_layer),
+            "weights_iter": as_array("weights_iter", weights_iter),
+        } | {name: as_array(name, array) for name, array in optional.items() if array is not None}
+        for name, rank in zip(MATRICES, (3, 3, 2), strict=True):
+            if name in given and (given[name].ndim != rank or not given[name].size):
+                axes = "[inputs, gates, units]" if rank == 3 else "[hidden, units]"
+                raise InvalidArguments(f"{name}: expected {axes}, got shape {given[name].shape}")
+        C, _, H = given["weights_layer"].shape
+        data = DataType.of("dtype", given["weights_layer"].dtype if dtype is None else dtype)
+        if data.is_float != (attr is None):
+            raise InvalidArguments(
+                f"attr: expected scales with u8 and s8, and only then; got {attr} with {data}"
+            )
+        self._attr = as_attr(attr)
+        self._desc = RnnDesc.from_sizes(
+            kind, T=1, MB=1, SLC=C, DHC=H, dtype=data,
+            DIC=H if weights_projection is None else given["weights_projection"].shape[1],
+            with_bias=bias is not None, with_peephole=weights_peephole is not None,
+            with_projection=weights_projection is not None, activation=activation, alpha=alpha,
+            activations=activations, clip=clip, input_forget=input_forget,
+        )  # fmt: skip
+        self._weights = {name: self._converted(name, array) for name, array in given.items()}
+        self._widths = (self.units, H)[: self.kind.states]
+        self._initial = None if initial is None else self._checked_initial(initial)
+
+    @property
+    def kind(self) -> CellKind:
+        return self._desc.cell
+
+    @property
+    def dtype(self) -> DataType:
+        return self._desc.dtype
+
+    @property
+    def units(self) -> int:
+        return self._desc.sizes.DIC
+
+    @property
+    def feature_size(self) -> int:
+        return self._desc.sizes.SLC
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """The constructor's arrays by name, in the types that the primitive reads."""
+        return dict(self._weights)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The rest of what makes this cell: `Cell(**cell.weights, **cell.options)` is a copy."""
+        desc = self._desc
+        return {
+            "kind": desc.cell, "activation": desc.activation, "alpha": desc.alpha,
+            "activations": desc.activations, "clip": desc.clip, "input_forget": desc.input_forget,
+            "initial": self._initial, "dtype": desc.dtype,
+            "attr": None if desc.dtype.is_float else self._attr,
+        }  # fmt: skip
+
+    @property
+    def macc(self) -> int:
+        """Multiply-adds in one step of one row."""
+        return sum(array.size for name, array in self._weights.items() if name != "bias")
+
+    @property
+    def state_size(self) -> int:
+        """Bytes of one row's state."""
+        return sum(self._widths) * self._desc.real_dtype.size
+
+    @property
+    def comp_buf_size(self) -> int:
+        """Bytes of temporary memory for one step of one row."""
+        return rnn_fwd_pd(self._desc, attr=self._attr).scratchpad_size * self._desc.real_dtype.size
+
+    def initial_state(self, N: int) -> State:
+        if self._initial is not None:
+            return tuple(np.tile(row, (N, 1)) for row in self._initial)
+        return tuple([np.zeros((N, width), self._desc.real_dtype.numpy) for width in self._widths])
+
+    def step(self, x: Any, state: Any, attention: Any = None) -> tuple[Array, State]:
+        """One step of N rows: x is [N, feature_size], and AUGRU's attention [N, 1]."""
+        x = as_array("x", x)
+        if x.ndim != 2 or x.shape[1] != self.feature_size:
+            raise InvalidArguments(f"x: expected shape [N, {self.feature_size}], got {x.shape}")
+        state = checked_state(state, self.initial_state(len(x)))
+        extra = {} if attention is None else {"attention": as_array("attention", attention)[None]}
+        y, state = self.run_sequence(x[None], state, None, False, **extra)
+        return y[0], state
+
+    def run_sequence(
+        self, x: Array, state: State, lengths: Array | None, reverse: bool, **attention: Array
+    ) -> tuple[Array, State]:
+        """For layers, which check the arguments: see `AnyCell`."""
+        return self._engine.run(x, state, lengths, reverse, **attention)
+
+    def bind_step(self, x: Array, state: State) -> BoundStep:
+        """For layers, which check the arguments: see `AnyCell`."""
+        return self._engine.bind_step(x, state)
+
+    def astype(self, dtype: Any, attr: Attr | None = None) -> "Cell":
+        """This cell in another precision. The 8-bit ones need the scales in `attr`."""
+        return Cell(**real_weights(self), **self.options | {"dtype": dtype, "attr": attr})
+
+    def __repr__(self) -> str:
+        return f"<Cell {self.kind} {self.dtype}, {self.feature_size} -> {self.units}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Cell, **self._weights, **self.options), ()
+
+    @functools.cached_property
+    def _engine(self) -> Engine:
+        return Engine(self._desc, self._attr, [self._weights])
+
+    def _converted(self, name: str, array: Array) -> Array:
+        md = self._desc.tensors[name].replace(scaling=SCALINGS.get(name))
+        if array.shape != md.dims[2:]:
+            raise InvalidArguments(
+                f"{name}: expected shape {md.dims[2:]} for {self.kind}, got {array.shape}"
+            )
+        if not (source := DataType.of(name, array.dtype)).is_float and source is not md.dtype:
+            raise InvalidArguments(f"{name}: expected real numbers, got {array.dtype}")
+        return _frozen(np.asarray(reorder(array[None, None], md, self._attr))[0, 0])
+
+    def _checked_initial(self, initial: object) -> State:
+        rows = [as_array("initial", row) for row in sequence("initial", initial)]
+        if (got := [row.shape for row in rows]) != (expected := [(n,) for n in self._widths]):
+            raise InvalidArguments(f"initial: expected shapes {expected}, got {got}")
+        return tuple(_frozen(row.astype(self._desc.real_dtype.numpy)) for row in rows)
+
+
+def real_weights(cell: Cell) -> dict[str, Array]:
+    """A cell's weights, with the scales of 8-bit ones undone."""
+    return {
+        name: dequantize(array, cell._attr, SCALINGS[name]) if array.dtype == np.int8 else array
+        for name, array in cell.weights.items()
+    }
+
+
+def shared_engine(forward: object, backward: object) -> Engine | None:
+    """One primitive for both directions, if the cells differ in their values alone."""
+    if type(forward) is not Cell or type(backward) is not Cell:
+        return None
+    if (forward._desc, forward._attr) != (backward._desc, backward._attr):
+        return None
+    return Engine(forward._desc, forward._attr, [forward.weights, backward.weights])
+
+
+def _frozen(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
