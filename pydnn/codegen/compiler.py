@@ -1,0 +1,93 @@
+"""IR to object code, and object code to addresses. With `isa`, the only user of llvmlite."""
+
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from typing import Any
+
+from pydnn.codegen.isa import Target, host_target
+
+# Held across a fork, so that a child never inherits LLVM in the middle of someone else's call.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+_library_numbers = itertools.count()
+
+
+def llvm_version() -> str:
+    import llvmlite
+
+    return f"{llvmlite.__version__} {_llvm().llvm_version_info}"
+
+
+def object_code(module: str, target: Target) -> bytes:
+    with lock, _prepared(module, target) as prepared:
+        return _machine(target).emit_object(prepared)
+
+
+def assembly(module: str, target: Target) -> str:
+    with lock, _prepared(module, target) as prepared:
+        return _machine(target).emit_assembly(prepared)
+
+
+def link(code: bytes, symbols: list[str]) -> Any:
+    """Load object code. The result maps each symbol to its address, and keeps the code alive."""
+    with lock:
+        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        return builder.link(_linker(), f"pydnn{next(_library_numbers)}")
+
+
+def make_immortal(thing: object) -> None:
+    """Outlive the interpreter's shutdown, which native threads know nothing of."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def _prepared(module: str, target: Target) -> Any:
+    """The vectors are explicit and the loops unrolled, so all that is left is to put variables
+    into registers and to tidy up."""
+    llvm, machine = _llvm(), _machine(target)
+    parsed = llvm.parse_assembly(module, llvm.create_context())
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    with (
+        llvm.create_pipeline_tuning_options() as options,
+        llvm.create_pass_builder(machine, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()
+        passes.run(parsed, builder)
+    return parsed
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    # A kernel and its constants are loaded together, so short relative addresses reach them.
+    return (
+        _llvm()
+        .Target.from_triple(target.triple)
+        .create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    linker = _llvm().create_lljit_compiler(_machine(host_target()))
+    make_immortal(linker)
+    return linker

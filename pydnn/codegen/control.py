@@ -1,0 +1,122 @@
+"""Traced control flow. A Python `for` or `if` acts while tracing; a `with` from here, at run time.
+
+What changes inside a loop or a branch is held in a `Variable`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from pydnn.codegen import ir
+from pydnn.codegen.values import I64, Int, Number, Type, Value, as_value, instruction
+
+
+class Variable:
+    """A value that can be assigned to. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Number) -> None:
+        initial = as_value(initial)
+        self._type = initial.type
+        self._slot = ir.stack_slot(str(initial.type), 64)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return instruction(self._type, f"load {self._type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, new: Number) -> None:
+        new = as_value(new, self._type)
+        if new.type != self._type:
+            raise TypeError(f"a variable of {self._type} cannot hold {new.type}")
+        ir.emit(f"store {new}, ptr {self._slot}")
+
+
+@contextlib.contextmanager
+def loop(first: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
+    """`for i in range(first, stop, step)`, with a positive step."""
+    first, stop = (0, first) if stop is None else (first, stop)
+    counter, end = Variable(first), stop
+    with while_(lambda: counter.value < end):
+        yield (index := counter.value)
+        counter.value = index + step
+
+
+@contextlib.contextmanager
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
+    """The test is emitted before the loop and at its end, so a turn costs one branch."""
+    body, done = ir.new_label(), ir.new_label()
+    _branch(condition(), body, done, then_continue_at=body)
+    yield
+    _branch(condition(), body, done, then_continue_at=done)
+
+
+@contextlib.contextmanager
+def when(condition: Value) -> Iterator[None]:
+    body, done = ir.new_label(), ir.new_label()
+    _branch(condition, body, done, then_continue_at=body)
+    yield
+    ir.emit(f"br label %{done}\n{done}:")
+
+
+@contextlib.contextmanager
+def cases() -> Iterator[Callable[..., AbstractContextManager[None]]]:
+    """An if/elif/else chain: `with case(condition):` for each arm, `with case():` for the rest."""
+    done = ir.new_label()
+
+    @contextlib.contextmanager
+    def case(condition: Value | None = None) -> Iterator[None]:
+        body, other = ir.new_label(), ir.new_label()
+        if condition is not None:
+            _branch(condition, body, other, then_continue_at=body)
+        yield
+        ir.emit(f"br label %{done}\n{other}:")
+
+    yield case
+    ir.emit(f"br label %{done}\n{done}:")
+
+
+class Span(NamedTuple):
+    """Some neighbouring elements: a whole vector, or only its first `count` lanes."""
+
+    at: Value
+    lanes: int
+    count: Value | None  # type: ignore[assignment]
+
+
+def spans(first: Int, stop: Value, lanes: int) -> Iterator[Span]:
+    """Cover a range of elements. The body of the `for` is traced twice: in a loop over the whole
+    vectors, and once more for the partial one. A tail is thus the same code under a mask."""
+    whole = stop - (stop - first) % lanes
+    with loop(first, whole, lanes) as at:
+        yield Span(at, lanes, None)
+    with when(whole < stop):
+        yield Span(whole, lanes, stop - whole)
+
+
+@contextlib.contextmanager
+def function(name: str, parameters: int) -> Iterator[list[Value]]:
+    """Define a function of i64 parameters that returns nothing. It is never inlined."""
+    values = [Value(I64, f"%p{index}") for index in range(parameters)]
+    with ir.definition(f"void @{name}({', '.join(map(str, values))})"):
+        yield values
+        ir.emit("ret void")
+
+
+def call(callee: str | Value, *arguments: Int, result: Type = I64) -> Value:
+    """Call a function of this module by name, or any function by its address.
+
+    The result means something only if the callee has one.
+    """
+    operands = ", ".join(str(as_value(argument)) for argument in arguments)
+    if isinstance(callee, str):
+        ir.emit(f"call void @{callee}({operands})")
+        return Value(result, "poison")
+    return instruction(
+        result, f"call {result} {ir.compute(f'inttoptr {callee} to ptr')}({operands})"
+    )
+
+
+def _branch(condition: Value, if_true: str, if_false: str, then_continue_at: str) -> None:
+    ir.emit(f"br {condition}, label %{if_true}, label %{if_false}\n{then_continue_at}:")

@@ -1,0 +1,80 @@
+"""The text of an LLVM module, as tracing writes it. The bottom of the DSL.
+
+The module being traced is implicit, one per thread, so that kernels read as plain arithmetic.
+"""
+
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Iterator
+
+from pydnn.codegen.isa import Isa, Target
+
+
+class Module:
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self.declarations: dict[str, str] = {}
+        self.definitions: list[str] = []
+        self.stack_slots: list[str] = []
+        self.body: list[str] = []
+        self.numbers = itertools.count()
+
+    def __str__(self) -> str:
+        return "\n".join([*self.declarations.values(), *self.definitions])
+
+
+_module: contextvars.ContextVar[Module] = contextvars.ContextVar("module")
+
+
+@contextlib.contextmanager
+def tracing(isa: Isa) -> Iterator[Module]:
+    token = _module.set(module := Module(isa))
+    try:
+        yield module
+    finally:
+        _module.reset(token)
+
+
+def target() -> Target:
+    """The processor that the code being traced is for."""
+    return _module.get().isa.target
+
+
+@contextlib.contextmanager
+def definition(header: str) -> Iterator[None]:
+    """Collect the instructions of one function. The last must be a terminator."""
+    module = _module.get()
+    outer = module.stack_slots, module.body
+    module.stack_slots, module.body = [], []
+    yield
+    lines = [f"define {header} nounwind {{", *module.stack_slots, *module.body, "}"]
+    module.definitions.append("\n".join(lines))
+    module.stack_slots, module.body = outer
+
+
+def declare(name: str, declaration: str) -> None:
+    _module.get().declarations[name] = f"declare {declaration}"
+
+
+def emit(instruction: str) -> None:
+    _module.get().body.append(instruction)
+
+
+def compute(instruction: str) -> str:
+    """Emit an instruction that has a result, and name that result."""
+    module = _module.get()
+    name = f"%v{next(module.numbers)}"
+    module.body.append(f"{name} = {instruction}")
+    return name
+
+
+def stack_slot(type_name: str, alignment: int) -> str:
+    module = _module.get()
+    name = f"%s{next(module.numbers)}"
+    module.stack_slots.append(f"{name} = alloca {type_name}, align {alignment}")
+    return name
+
+
+def new_label() -> str:
+    return f"b{next(_module.get().numbers)}"

@@ -1,0 +1,61 @@
+"""Plain products on the tile: an operand in memory times packed weights."""
+
+from pydnn.codegen.control import loop, spans
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.kernel import Arguments, kernel
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.tile import Tiles, tile_rows
+from pydnn.codegen.values import F32, Value, minimum
+from pydnn.core.memory import CACHE_LINE
+
+MAX_BLOCK = 32
+"""The most vectors of sums that a row has on the stack."""
+
+
+@kernel
+def raw_product(args: Arguments, isa: Isa) -> None:
+    """sums = operand · weights, for a range of vectors, as the tile leaves them. `sums` is where
+    the first vector goes. Each `block` of vectors meets all rows before the next is read."""
+    operand, operand_pitch = args.pointer("operand"), args.integer("operand_pitch")
+    sums, sums_pitch = args.pointer("sums", F32), args.integer("sums_pitch")
+    count, block, (first, stop) = (
+        args.count("rows"),
+        args.integer("block"),
+        args.words("vectors", 2),
+    )
+    tiles = Tiles(args, isa, sums_pitch)
+    tiles.space_rows(operand_pitch)
+    with loop(first, stop, block) as vector, tiles.row_tiles(count) as (row, rows):
+        left = operand.plus_bytes(row * operand_pitch)
+        to = sums.plus_bytes(row * sums_pitch) + (vector - first) * isa.lanes
+        tiles.multiply(left, rows, tiles.panel(vector), minimum(stop - vector, block), to)
+
+
+@kernel
+def added_product(args: Arguments, isa: Isa) -> None:
+    """to += operand · weights in f32, for exactly `columns` columns, `block` vectors at a time."""
+    operand, operand_pitch = args.pointer("operand"), args.integer("operand_pitch")
+    to, to_pitch = args.pointer("to", F32), args.integer("to_pitch")
+    count, columns, lanes = args.count("rows"), args.integer("columns"), isa.lanes
+    block = args.integer("block") * lanes
+    sums = Pointer.on_stack(F32, tile_rows(isa.geometry) * MAX_BLOCK * lanes)
+    tiles = Tiles(args, isa, block * F32.size)
+    tiles.space_rows(operand_pitch)
+    with loop(0, columns, block) as column, tiles.row_tiles(count) as (row, rows):
+        width, corner = minimum(columns - column, block), to.plus_bytes(row * to_pitch) + column
+        with loop(rows) as i:
+            prefetch_run(corner.plus_bytes(i * to_pitch), width)
+        left, vectors = operand.plus_bytes(row * operand_pitch), (width + lanes - 1) // lanes
+        tiles.multiply(left, rows, tiles.panel(column // lanes), vectors, sums)
+        with loop(rows) as i:
+            for at, _, used in spans(0, width, lanes):
+                place = corner.plus_bytes(i * to_pitch) + at
+                place.store(place.load(lanes, used) + (sums + i * block + at).load(lanes), used)
+
+
+def prefetch_run(start: Pointer, count: Value) -> None:
+    """Ask for `count` elements that an epilogue will touch, so that they come during the tile."""
+    size = count * start.element.size
+    with loop(0, size, CACHE_LINE) as offset:
+        start.plus_bytes(offset).prefetch()
+    start.plus_bytes(size - 1).prefetch()

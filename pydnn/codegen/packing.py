@@ -1,0 +1,209 @@
+"""Packing a matrix into the tile's panels, and transposing one.
+
+A matrix has `depth` rows, and columns that come in `gates` sets of `units`. Packed, its vectors
+of columns go in the order [vector of units][gate], so that one run of panels holds all that an
+epilogue needs for some units. Units and depth are padded with zeros.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pydnn.codegen.control import Variable, cases, loop, when
+from pydnn.codegen.formats import ELEMENTS, Format
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Call, Count, kernel
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.precision import Precision
+from pydnn.codegen.tile import PANEL, Product, multiply, panel_row_size
+from pydnn.codegen.values import (
+    F32,
+    I32,
+    U32,
+    Value,
+    constant,
+    interleave,
+    minimum,
+    select,
+    shuffle,
+)
+from pydnn.core.arithmetic import ceil_div, round_up
+from pydnn.core.dtypes import Array, DataType
+from pydnn.core.memory import CACHE_LINE
+
+
+class Source(NamedTuple):
+    """A plain matrix. Strides count bytes, and may be anything."""
+
+    address: Address
+    depth_stride: int
+    unit_stride: int
+    gate_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The shape of one packed matrix. Its reduction may have several `segments`, each `depth` long.
+
+    8-bit weights are followed by the sum of each column, which undoes the shift of the data.
+    """
+
+    isa: Isa
+    precision: Precision
+    depth: int
+    units: int
+    gates: int = 1
+    segments: int = 1
+
+    @property
+    def groups(self) -> int:
+        """k groups per segment."""
+        return ceil_div(self.depth, self.precision.group)
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.units, self.isa.lanes) * self.gates
+
+    @property
+    def pitch(self) -> int:
+        """Bytes per panel."""
+        return self.segments * self.groups * panel_row_size(self.isa.geometry, self.precision)
+
+    @property
+    def column_sums(self) -> int:
+        """Where the panels end."""
+        return round_up(ceil_div(self.vectors, PANEL) * self.pitch, CACHE_LINE)
+
+    @property
+    def size(self) -> int:
+        sums = 0 if self.precision.sums.is_float else self.vectors * self.isa.lanes * I32.size
+        return self.column_sums + round_up(sums, CACHE_LINE)
+
+    def product(
+        self, at: Address, offsets: Address = NOWHERE, depth: Count | None = None
+    ) -> Product:
+        tiles = multiply(self.isa, self.precision)
+        return Product(tiles, at, self.pitch, depth or Count(self.groups), self.segments, offsets)
+
+    def pack(
+        self,
+        source: Source,
+        dtype: DataType,
+        at: Address,
+        units: range | None = None,
+        segment: int = 0,
+        depth: Count | None = None,
+    ) -> Call:
+        """Pack one segment. `units`, if given, begins at a multiple of a panel's width."""
+        units = range(self.units) if units is None else units
+        return _pack(self.isa, self.precision, dtype)(
+            source=source,
+            panels=at.plus(segment * self.pitch // self.segments),
+            column_sums=at.plus(self.column_sums),
+            pitch=self.pitch,
+            depth=depth or Count(self.depth),
+            gates=self.gates,
+            units=(units.start, units.stop),
+        )
+
+    def unpack(self, data: Array) -> Array:
+        """Packed bytes as [segments, depth, gates, units]."""
+        lanes, group = self.isa.lanes, self.precision.group
+        count = ceil_div(self.vectors, PANEL)
+        values = data[: count * self.pitch].view(self.precision.weights.numpy)
+        if self.precision.pairs_columns:
+            values = values.reshape(-1, lanes, PANEL).swapaxes(1, 2)
+        values = values.reshape(count, self.segments, self.groups, PANEL, lanes, group)
+        values = values.transpose(1, 2, 5, 0, 3, 4).reshape(self.segments, -1, count * PANEL, lanes)
+        values = values[:, : self.depth, : self.vectors]
+        values = values.reshape(self.segments, self.depth, -1, self.gates, lanes).swapaxes(2, 3)
+        return np.reshape(values, (self.segments, self.depth, self.gates, -1))[..., : self.units]
+
+
+@kernel
+def _pack(args: Arguments, isa: Isa, precision: Precision, dtype: DataType) -> None:
+    lanes, group, element = isa.lanes, precision.group, ELEMENTS[dtype]
+    buffer, offset, depth_stride, unit_stride, gate_stride = args.words("source", 5)
+    source = args.resolve(buffer, offset).view(element)
+    panels, pitch = args.pointer("panels", ELEMENTS[precision.weights]), args.integer("pitch")
+    column_sums = args.pointer("column_sums", I32)
+    depth, gates, (first, stop) = args.count("depth"), args.integer("gates"), args.words("units", 2)
+    row_size = panel_row_size(isa.geometry, precision)
+
+    with loop(0, depth, lanes) as k, loop(first, stop, lanes) as unit, loop(gates) as gate:
+        corner = source.plus_bytes(k * depth_stride + unit * unit_stride + gate * gate_stride)
+        rows = _load_square(corner, depth_stride, unit_stride, depth - k, stop - unit, lanes)
+        if dtype is not precision.weights:
+            rows = [Format.of(dtype).decode(row) for row in rows]
+        vector = unit // lanes * gates + gate
+        half = vector % PANEL
+        start = panels.plus_bytes(vector // PANEL * pitch + k // group * row_size)
+        for index in range(0, lanes, group):
+            with when(k + index < depth):
+                to = start.plus_bytes(index // group * row_size)
+                if precision.pairs_columns:
+                    pairs, wide = to.view(U32), rows[index].to(U32)
+                    pairs.store(select(half > 0, pairs.load(lanes) | (wide << 16), wide))
+                else:
+                    (to + half * (lanes * group)).store(interleave(rows[index : index + group]))
+        if not precision.sums.is_float:
+            sums = column_sums + vector * lanes
+            sums.store(sum((row.to(I32) for row in rows), select(k > 0, sums.load(lanes), 0)))
+
+
+@kernel
+def transpose(args: Arguments, isa: Isa) -> None:
+    """to[j][i] = source[i][j] in f32. Both have room for whole squares, one vector a side."""
+    source, source_pitch = args.pointer("source", F32), args.integer("source_pitch")
+    to, to_pitch = args.pointer("to", F32), args.integer("to_pitch")
+    rows, columns, lanes = args.count("rows"), args.integer("columns"), isa.lanes
+    with loop(0, columns, lanes) as j, loop(0, rows, lanes) as i:
+        square = [(source.plus_bytes((i + n) * source_pitch) + j).load(lanes) for n in range(lanes)]
+        for n, column in enumerate(transposed(square)):
+            (to.plus_bytes((j + n) * to_pitch) + i).store(column)
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Swap ever smaller blocks across the diagonal."""
+    rows, lanes = list(rows), len(rows)
+    for size in (lanes >> shift for shift in range(1, lanes.bit_length())):
+        low = [lanes + n - size if n & size else n for n in range(lanes)]
+        for i in (i for i in range(lanes) if not i & size):
+            pair = rows[i], rows[i + size]
+            rows[i], rows[i + size] = shuffle(pair, low), shuffle(pair, [n + size for n in low])
+    return rows
+
+
+def _load_square(
+    corner: Pointer,
+    row_stride: Value,
+    column_stride: Value,
+    rows: Value,
+    columns: Value,
+    lanes: int,
+) -> list[Value]:
+    """`lanes` vectors, with zeros past the matrix's last row and column."""
+    element, zero = corner.element, constant(0, corner.element.vector(lanes))
+    square, is_whole = [Variable(zero) for _ in range(lanes)], (rows >= lanes) & (columns >= lanes)
+
+    def take(vectors: Sequence[Value]) -> None:
+        for variable, vector in zip(square, vectors, strict=True):
+            variable.value = vector
+
+    with cases() as case:
+        with case(is_whole & column_stride.equals(element.size)):
+            take([corner.plus_bytes(row_stride * i).load(lanes) for i in range(lanes)])
+        with case(is_whole & row_stride.equals(element.size)):
+            take(
+                transposed([corner.plus_bytes(column_stride * j).load(lanes) for j in range(lanes)])
+            )
+        with case():
+            copy = Pointer.on_stack(element, lanes * lanes)
+            for index in range(lanes):
+                (copy + index * lanes).store(zero)
+            with loop(minimum(rows, lanes)) as i, loop(minimum(columns, lanes)) as j:
+                copy[i * lanes + j] = corner.plus_bytes(i * row_stride + j * column_stride).load()
+            take([(copy + i * lanes).load(lanes) for i in range(lanes)])
+    return [variable.value for variable in square]

@@ -1,0 +1,44 @@
+"""The host's multiply-add peak: the limit that large problems are measured against."""
+
+import time
+
+import numpy as np
+
+from pydnn.codegen.control import Variable, loop
+from pydnn.codegen.executor import Frame, Plan
+from pydnn.codegen.isa import Isa, current_isa
+from pydnn.codegen.kernel import Arguments, kernel
+from pydnn.codegen.planning import Planning
+from pydnn.codegen.program import parallel
+from pydnn.codegen.values import F32, fma
+
+_CHAINS = 12
+_TURNS = 1_000_000
+_TRIALS = 15
+
+
+@kernel
+def _multiply_adds(args: Arguments, isa: Isa) -> None:
+    start = args.pointer("start", F32)
+    sums = [Variable(start[index].splat(isa.lanes)) for index in range(_CHAINS)]
+    factor = start[_CHAINS].splat(isa.lanes)
+    with loop(args.integer("turns")):
+        for total in sums:
+            total.value = fma(total.value, factor, factor)
+    args.pointer("result", F32).store(sum((total.value for total in sums), factor))
+
+
+def multiply_add_peak(threads: int) -> float:
+    """GFLOP/s in f32, from registers alone: the best of several short trials."""
+    isa, planning = current_isa(), Planning({}, {}, threads)
+    start = planning.constant(np.full(_CHAINS + 1, 0.5, np.float32))
+    shares = [
+        [_multiply_adds(isa)(start=start, turns=_TURNS, result=planning.scratch(4 * isa.lanes))]
+        for _ in range(threads)
+    ]
+    frame, seconds = Frame(Plan({}, planning, parallel(shares))), []
+    for _ in range(_TRIALS):
+        began = time.perf_counter()
+        frame.run({})
+        seconds.append(time.perf_counter() - began)
+    return 2 * isa.lanes * _CHAINS * _TURNS * threads / min(seconds) / 1e9

@@ -1,0 +1,48 @@
+"""Instructions that control the processor, for the targets that have them."""
+
+import contextlib
+from collections.abc import Iterator
+
+from pydnn.codegen import ir
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.values import I32, I64, Value, constant, intrinsic
+
+_X86_EXCEPTIONS_MASKED = 0x1F80
+_X86_DENORMALS_ARE_ZERO = 0x8040
+_ARM_FLUSH_TO_ZERO = 1 << 24
+
+
+def pause() -> None:
+    """Tell the core that this loop only waits."""
+    if ir.target().is_x86:
+        _effect("llvm.x86.sse2.pause")
+    elif ir.target().is_arm:
+        _effect("llvm.aarch64.isb", constant(15, I32))
+
+
+@contextlib.contextmanager
+def kernel_float_mode() -> Iterator[None]:
+    """Round to nearest, trap nothing, and treat denormals as zero; then restore the caller's mode.
+
+    A state that decays would otherwise send each multiplication through a microcode assist.
+    """
+    if ir.target().is_x86:
+        saved, ours = Pointer.on_stack(I32, 1), Pointer.on_stack(I32, 1)
+        ours[0] = _X86_EXCEPTIONS_MASKED | _X86_DENORMALS_ARE_ZERO
+        _effect("llvm.x86.sse.stmxcsr", saved)
+        _effect("llvm.x86.sse.ldmxcsr", ours)
+        yield
+        _effect("llvm.x86.sse.ldmxcsr", saved)
+    elif ir.target().is_arm:
+        mode = intrinsic("llvm.aarch64.get.fpcr", I64)
+        _effect("llvm.aarch64.set.fpcr", constant(_ARM_FLUSH_TO_ZERO))
+        yield
+        _effect("llvm.aarch64.set.fpcr", mode)
+    else:
+        yield
+
+
+def _effect(name: str, operand: Value | Pointer | None = None) -> None:
+    type = "" if operand is None else "ptr" if isinstance(operand, Pointer) else operand.type
+    ir.declare(name, f"void @{name}({type})")
+    ir.emit(f"call void @{name}({type} {'' if operand is None else operand.name})")

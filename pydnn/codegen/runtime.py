@@ -1,0 +1,196 @@
+"""The native side of the thread team: it walks programs, and shares out their work.
+
+Every thread that joins a call walks the whole program. At a `Parallel` node it claims its own
+shares and runs them, and then waits for the others. A share that nobody has claimed after a short
+wait, it takes itself. So no call depends on a worker arriving: one that is asleep, descheduled or
+lost in a fork costs speed, and never a result.
+"""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+
+from pydnn.codegen.control import Variable, call, cases, function, loop, when, while_
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.kernel import routine
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.processor import kernel_float_mode, pause
+from pydnn.codegen.program import Tag
+from pydnn.codegen.values import BOOL, Value, constant, minimum, select
+
+# Words that different threads write lie this far apart: two cache lines, since cores fetch pairs.
+APART = 16
+
+# In pauses, which take 10 to 60 ns each.
+_PATIENCE = 32  # before taking another thread's share
+_YIELD_EVERY = 128  # in case the thread that we wait for needs this core
+_SPIN = 8192  # before an idle worker sleeps
+
+
+class TeamField(enum.IntEnum):
+    """The team's words. After them comes one seat for each thread, the caller's first."""
+
+    WORKERS = 0
+    WAIT = 1  # PyThread_acquire_lock: a semaphore that needs no GIL, wherever Python runs
+    WAKE = 2  # PyThread_release_lock
+    YIELD = 3
+    BUSY = APART
+    PHASE = APART + 1  # how many Parallel nodes have ever run
+    SIZE = 2 * APART
+
+
+class SeatField(enum.IntEnum):
+    STATE = 0
+    PROGRAM = 1
+    BUFFERS = 2
+    THREADS = 3
+    FIRST_PHASE = 4
+    INDEX = 5
+    TEAM = 6
+    LOCK = 7
+    PHASE = APART  # where this thread is
+    CLAIMED = 2 * APART  # the last phase in which the share with this index was taken
+    DONE = 3 * APART  # and finished
+    SIZE = 4 * APART
+
+
+class State(enum.IntEnum):
+    IDLE = 0
+    ASLEEP = 1
+    INVITED = 2
+    WORKING = 3
+
+
+@routine
+def run_program(name: str, isa: Isa) -> None:
+    """`run(frame)`, where a frame is: the team, the program, the threads to use, the buffers."""
+    _define_walkers()
+    with function(name, 1) as (address,), kernel_float_mode():
+        frame = Pointer.at(address)
+        team, program, buffers = Pointer.at(frame[0]), frame[1], (frame + 3).address
+        threads = minimum(frame[2], (team + TeamField.WORKERS).acquire() + 1)
+        has_team = Variable(threads > 1)
+        with when(has_team.value):
+            has_team.value = (team + TeamField.BUSY).replace(0, 1)
+        with cases() as case:
+            with case(has_team.value):
+                _lead(team, program, buffers, threads)
+                (team + TeamField.BUSY).release(0)
+            with case():
+                call("walk_alone", *_bounds(program), buffers, 0, 0)
+
+
+@routine
+def serve(name: str, isa: Isa) -> None:
+    """`serve(seat)`: a worker's whole life."""
+    _define_walkers()
+    with function(name, 1) as (address,), kernel_float_mode():
+        seat = Pointer.at(address)
+        team, state, spins = Pointer.at(seat[SeatField.TEAM]), seat + SeatField.STATE, Variable(0)
+        with while_(lambda: constant(1, BOOL)), cases() as case:
+            with case(state.acquire().equals(State.INVITED)):
+                with when(state.replace(State.INVITED, State.WORKING)):
+                    _take_part(seat)
+                    state.release(State.IDLE)
+                spins.value = 0
+            with case(spins.value < _SPIN):
+                _idle(team, spins)
+            with case(state.replace(State.IDLE, State.ASLEEP)):
+                call(team[TeamField.WAIT], seat[SeatField.LOCK], 1)
+                spins.value = 0
+
+
+def _lead(team: Pointer, program: Value, buffers: Value, threads: Value) -> None:
+    """Invite the workers, take part, and see that none is left inside the call."""
+    with loop(threads) as index:
+        seat = _seat(team, index)
+        seat[SeatField.PROGRAM], seat[SeatField.BUFFERS] = program, buffers
+        seat[SeatField.THREADS], seat[SeatField.FIRST_PHASE] = threads, team[TeamField.PHASE]
+        with when(index > 0):
+            was = (seat + SeatField.STATE).exchange(State.INVITED)
+            with when(was.equals(State.ASLEEP)):
+                call(team[TeamField.WAKE], seat[SeatField.LOCK])
+    _take_part(own := _seat(team, constant(0)))
+    team[TeamField.PHASE] = own[SeatField.PHASE]
+    with loop(1, threads) as index:
+        state, spins = _seat(team, index) + SeatField.STATE, Variable(0)
+        state.replace(State.INVITED, State.IDLE)
+        with while_(lambda: state.acquire().equals(State.WORKING)):
+            _idle(team, spins)
+
+
+def _take_part(seat: Pointer) -> None:
+    seat[SeatField.PHASE] = seat[SeatField.FIRST_PHASE]
+    program, buffers = seat[SeatField.PROGRAM], seat[SeatField.BUFFERS]
+    call("walk_together", *_bounds(program), buffers, 0, seat.address)
+
+
+def _define_walkers() -> None:
+    """Both take (first node, end, buffers, step, seat)."""
+    with _walker("walk_alone") as (node, run_share, _), loop(node[2]) as share:
+        run_share(share)
+    with _walker("walk_together") as (node, run_share, seat):
+        _share_out(node[2], run_share, seat)
+
+
+@contextlib.contextmanager
+def _walker(name: str) -> Iterator[tuple[Pointer, Callable[[Value], object], Pointer]]:
+    """Define a walker. The body of the `with` is what it does at a `Parallel` node."""
+    with function(name, 5) as (first, end, buffers, step, seat):
+        here = Variable(first)
+        with while_(lambda: here.value < end), cases() as case:
+            node = Pointer.at(here.value)
+            here.value = after = (node + node[0]).address
+
+            def run_share(share: Value) -> object:
+                begin, stop = ((node + node[share + at]).address for at in (3, 4))
+                return call("walk_alone", begin, stop, buffers, step, seat)
+
+            with case(node[1].equals(Tag.REPEAT)):
+                count, stride, limit, backwards = (node[index] for index in range(2, 6))
+                count = minimum(count, (limit - step + stride - 1) // stride)
+                with loop(count) as turn:
+                    at = step + stride * select(backwards > 0, count - 1 - turn, turn)
+                    call(name, (node + 6).address, after, buffers, at, seat)
+            with case(node[1].equals(Tag.PARALLEL)):
+                yield node, run_share, Pointer.at(seat)
+            with case():
+                call(node[1], (node + 2).address, buffers, step)
+
+
+def _share_out(shares: Value, run_share: Callable[[Value], object], seat: Pointer) -> None:
+    team = Pointer.at(seat[SeatField.TEAM])
+    seat[SeatField.PHASE] = phase = seat[SeatField.PHASE] + 1
+
+    def run_if_unclaimed(share: Value) -> None:
+        claimed = _seat(team, share) + SeatField.CLAIMED
+        with when((last := claimed.acquire()) < phase), when(claimed.replace(last, phase)):
+            run_share(share)
+            (_seat(team, share) + SeatField.DONE).release(phase)
+
+    with loop(seat[SeatField.INDEX], shares, seat[SeatField.THREADS]) as share:
+        run_if_unclaimed(share)
+    spins = Variable(0)
+    with loop(shares) as share:
+        done = _seat(team, share) + SeatField.DONE
+        with while_(lambda: done.acquire() < phase):
+            _idle(team, spins)
+            # From the far end, which the owners reach last.
+            with when(spins.value.equals(_PATIENCE)), loop(shares) as other:
+                run_if_unclaimed(shares - 1 - other)
+
+
+def _idle(team: Pointer, spins: Variable) -> None:
+    pause()
+    spins.value += 1
+    with when((spins.value % _YIELD_EVERY).equals(0)):
+        call(team[TeamField.YIELD])
+
+
+def _seat(team: Pointer, index: Value) -> Pointer:
+    return team + (index * SeatField.SIZE + TeamField.SIZE)
+
+
+def _bounds(program: Value) -> tuple[Value, Value]:
+    words = Pointer.at(program)
+    return (words + 1).address, (words + words[0]).address
