@@ -93,7 +93,7 @@ def forward(ops: Numerics, inputs: Values, trace: Trace | None = None) -> dict[s
     for layer in range(L):
         w = _weights(ops, inputs, layer)
         h, c = _state(ops, inputs, "src_iter", layer, SIC)
-        state = State(ops.narrow(h, desc.dtype), c)
+        state = State(h if desc.dtype.is_float else ops.narrow(h, desc.dtype), c)
         if trace:
             trace.keep_state(desc, layer, 0, state)
         xWb = [_over_time(x, W) + b[..., None, :, :] for W, b in zip(w.W, w.b, strict=False)]

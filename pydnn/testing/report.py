@@ -1,0 +1,80 @@
+"""What a check found: one row for each tensor and each thing that it was compared with."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from pydnn.core.dtypes import Array
+
+
+class Row(NamedTuple):
+    """The worst disagreement in one tensor."""
+
+    tensor: str
+    check: str
+    """"reference" or "differences"."""
+    index: tuple[int, ...] | str
+    """An element, or the direction of a finite difference."""
+    got: float
+    want: float
+    bound: float
+
+    @property
+    def error(self) -> float:
+        return abs(self.got - self.want)
+
+    @property
+    def ok(self) -> bool:
+        """False for NaN and infinity too."""
+        return self.error <= self.bound < math.inf
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tensor} at {self.index}: got {self.got:.8g}, want {self.want:.8g} "
+            f"({self.check}); error {self.error:.3g}, bound {self.bound:.3g}"
+        )
+
+
+class Report:
+    """The rows of a check. It prints as a table, and is false if any row failed."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.rows = tuple(rows)
+
+    @property
+    def failures(self) -> tuple[Row, ...]:
+        return tuple(row for row in self.rows if not row.ok)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        from tabulate import tabulate  # slow to import
+
+        return tabulate(
+            [
+                (r.tensor, r.check, str(r.index), r.got, r.want, r.error, r.bound, _VERDICTS[r.ok])
+                for r in self.rows
+            ],
+            ["tensor", "against", "worst at", "got", "want", "error", "bound", "result"],
+            floatfmt=("", "", "", ".7g", ".7g", ".1e", ".1e"),
+        )
+
+
+_VERDICTS = {True: "ok", False: "FAILED"}
+
+
+def compare(tensor: str, got: Array, want: Array, bound: float, check: str = "reference") -> Row:
+    """The element where two arrays of one shape differ most. NaN differs most of all."""
+    if not want.size:
+        return Row(tensor, check, (), 0.0, 0.0, bound)
+    with np.errstate(invalid="ignore"):
+        worst = np.abs(np.asarray(got, np.float64) - want).argmax()
+    index = tuple(map(int, np.unravel_index(worst, want.shape)))
+    return Row(tensor, check, index, float(got[index]), float(want[index]), bound)
