@@ -2,6 +2,21 @@
 
 from pydnn.layers.cell import Cell
 from pydnn.layers.layer import Layer
+from pydnn.layers.onnx_import import from_onnx
 from pydnn.layers.rnn import Bidirectional, Rnn, Stack
+from pydnn.layers.saved import load, save
+from pydnn.layers.torch_import import from_torch
+from pydnn.layers.weights import read_weights
 
-__all__ = ["Bidirectional", "Cell", "Layer", "Rnn", "Stack"]
+__all__ = [
+    "Bidirectional",
+    "Cell",
+    "Layer",
+    "Rnn",
+    "Stack",
+    "from_onnx",
+    "from_torch",
+    "load",
+    "read_weights",
+    "save",
+]

@@ -76,7 +76,7 @@ def checked_lengths(name: str, given: Any, T: int, N: int) -> Array:
     lengths = np.atleast_1d(as_values(name, given))
     if lengths.shape != (N,) or (N and lengths.dtype.kind not in "iu"):
         raise InvalidArguments(
-            f"{name}: expected {N} integers, one a row; got {lengths.dtype} of shape {lengths.shape}"
+            f"{name}: expected {N} integers, got {lengths.dtype} of shape {lengths.shape}"
         )
     if (wrong := np.flatnonzero((lengths < 0) | (lengths > T))).size:
         raise InvalidArguments(
