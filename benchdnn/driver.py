@@ -18,7 +18,7 @@ class holds the options; an instance is one point of a sweep; its `case` runs an
         def case(self, impl): return ScaleCase(self, pydnn.scale_pd(..., impl=impl))
 
     class ScaleCase(PrimitiveCase):
-        def check(self, full): ...   # self.run() against a float64 reference
+        def check(self, full): ...   # compare.judge: self.run() against a reference
 
     DRIVER = Scale
 
