@@ -97,7 +97,8 @@ def _limit(desc: RnnDesc, name: str) -> float:
     """
     _, _, _, SLC, SIC, DHC, _ = desc.sizes
     is_damped = desc.cell is not CellKind.vanilla_rnn or desc.functions[0].name == "logistic"
-    gain = 1.3 if is_damped and _is_bounded(desc) else 0.8
+    steepest = max(1, *(abs(f.alpha) * max(1, abs(f.beta)) for f in desc.functions))
+    gain = 1.3 if is_damped and _is_bounded(desc) else 0.8 / steepest**2
     matrices = {
         "weights_layer": gain * math.sqrt(3 / SLC),
         "weights_iter": gain / 2 * math.sqrt(3 / max(SIC, 2)),

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.testing.report import Row, compare
+from pydnn.testing.report import Row, compare, worst
 from pydnn.testing.tolerance import largest
 
 # Near the cube root of f64's precision, where truncation and rounding errors balance.
@@ -66,7 +66,7 @@ class Differences:
         for ((name, label), (_, way)), (slope, noise) in zip(probes.items(), slopes, strict=True):
             got, limit = float(np.vdot(claimed[name], way)), bound(name, abs(slope)) + noise
             row = Row(name, "differences", label, got, slope, limit)
-            rows[name] = max(row, rows[name], key=_severity)
+            rows[name] = worst([row, rows[name]])
         return list(rows.values())
 
     def _slopes(self, probes: Iterator[Probe]) -> Iterator[tuple[float, float]]:
@@ -81,7 +81,3 @@ class Differences:
             losses = np.broadcast_to(self.losses(moved), 2 * len(batch)).reshape(-1, 2).tolist()
             for (name, _), (above, below) in zip(batch, losses, strict=True):
                 yield (above - below) / (2 * steps[name]), _LOSS_ERROR * abs(above) / steps[name]
-
-
-def _severity(row: Row) -> tuple[bool, float]:
-    return not row.ok, row.error / row.bound if row.bound else 0.0

@@ -49,11 +49,10 @@ def _rows_near_kinks(desc: RnnDesc, data: Data, gain: float) -> Array:
     """`gain` is how much the matrices have shrunk, and with them the errors of the gates."""
     oracle = Oracle(desc, data)
     near = np.zeros(desc.sizes.MB, bool)
-    for (_, _, gate), x in oracle.path.sides.items():
+    for gate in range(len(desc.functions)):
         margin = oracle.bound(gain if gate < desc.cell.gates else 1) / 2
         for kink in kinks_of(desc, gate):
-            # Only exact zeros land on a kink itself, and they do so in every kernel.
-            near |= ((np.abs(x - kink) < margin) & (x != kink)).any((0, 2))
+            near |= oracle.path.rows_near(gate, kink, margin)
     return near
 
 

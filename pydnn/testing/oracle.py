@@ -6,13 +6,14 @@ import numpy as np
 
 from pydnn.core.dtypes import Array, DataType
 from pydnn.rnn.desc import RnnDesc
+from pydnn.rnn.kinds import Direction
 from pydnn.rnn.ref import grid
 from pydnn.rnn.ref.grid import Trace
 from pydnn.rnn.workspace import WorkspaceLayout
 from pydnn.testing.data import Data
 from pydnn.testing.differences import Differences
 from pydnn.testing.path import Path
-from pydnn.testing.report import Row, compare
+from pydnn.testing.report import Row, compare, compare_means, worst
 from pydnn.testing.tolerance import largest, magnitude, tolerance
 
 # One pass of finite differences takes as many probes as fit into about this many elements.
@@ -55,7 +56,8 @@ class Oracle:
     def bound(self, size: float) -> float:
         """The tolerance of this problem for values up to `size`."""
         if not self.desc.dtype.is_float:
-            size = max(size, 128 / self.data.attr.data_scale)
+            terms = 1 + (self.desc.direction is Direction.sum)
+            size = max(size, terms * 128 / self.data.attr.data_scale)
         return tolerance(self.desc.dtype, self._depth, size)
 
     def check_outputs(self, outputs: Mapping[str, Array]) -> list[Row]:
@@ -65,10 +67,17 @@ class Oracle:
             for name, want in self.outputs.items()
         }
         peers = largest([self._trace.states, self._inputs["src_layer"]])
-        return [
-            compare(name, got, want, self.bound(magnitude(want, peers)))
-            for name, (got, want) in (pairs | self._workspace_pairs()).items()
-        ]
+        is_coarse = self.desc.dtype.size < 4 and self._tested is None
+        rows = []
+        for name, (got, want) in (pairs | self._workspace_pairs()).items():
+            bound = self.bound(magnitude(want, peers))
+            if self._tested is None:
+                got = self._excuse_jumps(got, want, bound)
+            row = compare(name, got, want, bound)
+            if is_coarse and want.size:
+                row = worst([row, compare_means(name, got, want, bound)])
+            rows.append(row)
+        return rows
 
     def check_gradients(self, gradients: Mapping[str, Array]) -> list[Row]:
         """Compare gradients that started from zero with the reference's backward pass."""
@@ -94,6 +103,21 @@ class Oracle:
         footprint = sum(x.size for x in point.values()) + self._trace.gates[0].size
         differences = Differences(self._losses, point, max(1, _BATCH_ELEMENTS // footprint))
         return differences.check(claimed, bound, seed, full)
+
+    def _excuse_jumps(self, got: Array, want: Array, bound: float) -> Array:
+        """A thresholded relu jumps, so a row that comes near its threshold has two right answers.
+
+        A fault spoils most rows, while rounding sends few of them across.
+        """
+        near = np.zeros(self.desc.sizes.MB, bool)
+        for gate, function in enumerate(self.desc.functions):
+            if function.name == "thresholded_relu":
+                near |= self.path.rows_near(gate, function.alpha, self.bound(1))
+        if not near.any() or not np.isfinite(got).all():
+            return got
+        is_off = np.abs(got - want) > bound
+        crossed = near & np.moveaxis(is_off, -2, 0).any(tuple(range(1, got.ndim)))
+        return got if 2 * crossed.sum() > near.size + 1 else np.where(crossed[:, None], want, got)
 
     def _losses(self, moved: Mapping[str, Array]) -> Array:
         """Σ dst·diff_dst, whose gradient a backward pass computes, less its value at the point."""

@@ -31,8 +31,7 @@ class Path(Numerics):
         self._place = 0, 0
         self._kinks = [kinks_of(desc, gate) for gate in range(len(desc.functions))]
         self._offsets: dict[tuple[int, int, Rounded], Array] = {}
-        self.sides: dict[tuple[int, int, int], Array] = {}
-        """By layer, step and gate, for the gates that have kinks."""
+        self._sides: dict[tuple[int, int, int], Array] = {}
 
     def at(self, layer: int, step: int) -> Self:
         self._place = layer, step
@@ -47,7 +46,9 @@ class Path(Numerics):
         rounded = self.narrow(values, dtype)
         if self._tested and what != "operand":
             tested = self._tested_state(what)
-            is_near = np.abs(tested - values) <= tolerance(dtype, 0, largest([values]))
+            # The workspace does not say how the operand of a second product was rounded.
+            depth = int(what == "h" and (*self._place, "operand") in self._offsets)
+            is_near = np.abs(tested - values) <= tolerance(dtype, depth, largest([values]))
             rounded = np.where(is_near, tested, rounded)
         self._offsets[key] = rounded - values
         return rounded
@@ -55,9 +56,18 @@ class Path(Numerics):
     def side(self, gate: int, x: Array) -> Array:
         if not self._kinks[gate]:
             return x
-        if (key := (*self._place, gate)) not in self.sides:
-            self.sides[key] = self._tested_side(self._tested, gate, x) if self._tested else x
-        return self.sides[key]
+        if (key := (*self._place, gate)) not in self._sides:
+            self._sides[key] = self._tested_side(self._tested, gate, x) if self._tested else x
+        return self._sides[key]
+
+    def rows_near(self, gate: int, x: float, margin: float) -> Array:
+        """Which rows of the batch ever bring a gate's input near x, one of its kinks."""
+        near = np.zeros(self.desc.sizes.MB, bool)
+        for (_, _, side_gate), side in self._sides.items():
+            if side_gate == gate:
+                # Only exact zeros land on a kink itself, and they do so in every kernel.
+                near |= ((np.abs(side - x) < margin) & (side != x)).any((0, 2))
+        return near
 
     def _tested_state(self, what: Rounded) -> Array:
         assert self._tested

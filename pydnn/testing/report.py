@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from pydnn.core.dtypes import Array
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     """The worst disagreement in one tensor."""
 
     tensor: str
     check: str
     """"reference" or "differences"."""
     index: tuple[int, ...] | str
-    """An element, or the direction of a finite difference."""
+    """An element, or the name of a mean or of the direction of a finite difference."""
     got: float
     want: float
     bound: float
@@ -75,6 +76,27 @@ def compare(tensor: str, got: Array, want: Array, bound: float, check: str = "re
     if not want.size:
         return Row(tensor, check, (), 0.0, 0.0, bound)
     with np.errstate(invalid="ignore"):
-        worst = np.abs(np.asarray(got, np.float64) - want).argmax()
-    index = tuple(map(int, np.unravel_index(worst, want.shape)))
+        place = np.abs(np.asarray(got, np.float64) - want).argmax()
+    index = tuple(map(int, np.unravel_index(place, want.shape)))
     return Row(tensor, check, index, float(got[index]), float(want[index]), bound)
+
+
+def compare_means(tensor: str, got: Array, want: Array, bound: float) -> Row:
+    """Rounding errors cancel in a mean, and a wrong offset or scale does not.
+
+    `bound` is that of one element. Rows of a batch may all round alike, so a tensor with few
+    channels gains little.
+    """
+    bound *= max(1 / 8, 1 / want.shape[-1], 1 / math.sqrt(want.size))
+    with np.errstate(invalid="ignore"):
+        return worst(
+            Row(
+                tensor, "reference", label, float(np.mean(got * s)), float(np.mean(want * s)), bound
+            )
+            for label, s in (("mean", 1), ("mean size", np.sign(want)))
+        )
+
+
+def worst(rows: Iterable[Row]) -> Row:
+    """The first row that failed, or else the one nearest to its bound."""
+    return max(rows, key=lambda row: row.error / (row.bound or 1) if row.ok else math.inf)

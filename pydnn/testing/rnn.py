@@ -1,6 +1,7 @@
 """`check_rnn`: run pydnn's kernels or a user's on generated data, and ask the oracle."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,7 +75,7 @@ def check_implementation(
     fwd_pd = rnn_fwd_pd(desc, "forward_training", data.attr, impl)
     dst = fwd_pd.create().execute(**data.inputs)
     oracle = Oracle(desc, data, dst["workspace"])
-    rows = [row._replace(tensor=f"{row.tensor} (inference)") for row in rows]
+    rows = [replace(row, tensor=f"{row.tensor} (inference)") for row in rows]
     rows += oracle.check_outputs(dst)
     backward = rnn_bwd_pd(fwd_pd, impl=impl).create()
     gradients = backward.execute(**data.inputs, **dst, **data.diff_dst)

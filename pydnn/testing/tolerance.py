@@ -7,14 +7,15 @@ import numpy as np
 
 from pydnn.core.dtypes import Array, DataType
 
-# The step between neighbouring values, as a share of the magnitude.
+# The step between neighbouring values, as a share of the magnitude. For 8 bits it is two codes:
+# every value has the full step there, while in a float type only the largest few have.
 _STEP = {
     DataType.f64: 2.0**-52,
     DataType.f32: 2.0**-23,
     DataType.f16: 2.0**-10,
     DataType.bf16: 2.0**-7,
-    DataType.u8: 2.0**-7,
-    DataType.s8: 2.0**-7,
+    DataType.u8: 2.0**-6,
+    DataType.s8: 2.0**-6,
 }
 
 
@@ -23,14 +24,13 @@ def tolerance(dtype: DataType, depth: int, magnitude: float) -> float:
 
     For 8 bits the magnitude is that of 128 codes.
     """
+    step = _STEP[dtype] * magnitude
     if dtype.size >= 4:
         # Errors add up like a random walk. The constant leaves room for approximate activations.
-        steps = 128 + 2 * math.sqrt(depth)
-    else:
-        # One rounding is off by half a step. A state that rounds the other way disturbs those
-        # after it, but the gates damp that, so that it levels off.
-        steps = 0.75 + min(math.sqrt(depth), 3)
-    return steps * _STEP[dtype] * magnitude
+        return (128 + 2 * math.sqrt(depth)) * step
+    # One rounding is off by half a step. A state that rounds the other way disturbs those after
+    # it, but the gates damp that, so that it levels off.
+    return (0.75 + min(math.sqrt(depth) / 2, 2.5)) * step
 
 
 def largest(arrays: Iterable[Array]) -> float:

@@ -236,5 +236,4 @@ def _stack(arrays: Sequence[Array], axis: int) -> Array:
 
 
 def _unstack(array: Array, axis: int) -> list[Array]:
-    rest = (slice(None),) * (-1 - axis)
-    return [array[(..., index, *rest)] for index in range(array.shape[axis])]
+    return list(np.moveaxis(array, axis, 0))
