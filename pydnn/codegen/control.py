@@ -85,12 +85,17 @@ class Span(NamedTuple):
     count: Value | None  # type: ignore[assignment]
 
 
-def spans(first: Int, stop: Value, lanes: int) -> Iterator[Span]:
-    """Cover a range of elements. The body of the `for` is traced twice: in a loop over the whole
-    vectors, and once more for the partial one. A tail is thus the same code under a mask."""
-    whole = stop - (stop - first) % lanes
-    with loop(first, whole, lanes) as at:
-        yield Span(at, lanes, None)
+def spans(first: Int, stop: Value, lanes: int, widest: int = 1) -> Iterator[Span]:
+    """Cover a range of elements. The body of the `for` is traced once in a loop over the whole
+    vectors, and once more for the partial one. A tail is thus the same code under a mask.
+
+    With `widest`, that many vectors go at once while they last, so that their latencies overlap.
+    """
+    for width in dict.fromkeys([widest * lanes, lanes]):
+        whole = stop - (stop - first) % width
+        with loop(first, whole, width) as at:
+            yield Span(at, width, None)
+        first = whole
     with when(whole < stop):
         yield Span(whole, lanes, stop - whole)
 

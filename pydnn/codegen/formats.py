@@ -41,8 +41,9 @@ class Quantization(NamedTuple):
 
     @classmethod
     def read(cls, args: Arguments) -> "Quantization":
-        scale = args.real("data_scale")
-        return cls(scale, args.real("data_shift"), 1 / scale)
+        with ir.at_entry():
+            scale = args.real("data_scale")
+            return cls(scale, args.real("data_shift"), 1 / scale)
 
 
 class Format(NamedTuple):

@@ -16,7 +16,7 @@ class Module:
         self.isa = isa
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
-        self.stack_slots: list[str] = []
+        self.entry: list[str] = []
         self.body: list[str] = []
         self.numbers = itertools.count()
 
@@ -45,12 +45,30 @@ def target() -> Target:
 def definition(header: str) -> Iterator[None]:
     """Collect the instructions of one function. The last must be a terminator."""
     module = _module.get()
-    outer = module.stack_slots, module.body
-    module.stack_slots, module.body = [], []
+    outer = module.entry, module.body
+    module.entry, module.body = [], []
     yield
-    lines = [f"define {header} nounwind {{", *module.stack_slots, *module.body, "}"]
+    lines = [f"define {header} nounwind {{", *module.entry, *module.body, "}"]
     module.definitions.append("\n".join(lines))
-    module.stack_slots, module.body = outer
+    module.entry, module.body = outer
+
+
+@contextlib.contextmanager
+def at_entry() -> Iterator[None]:
+    """Emit at the top of the function, so that the results serve everywhere. No branches here."""
+    module = _module.get()
+    body, module.body = module.body, module.entry
+    yield
+    module.body = body
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Trace, and throw away all but what went to the entry."""
+    module = _module.get()
+    body, module.body = module.body, []
+    yield
+    module.body = body
 
 
 def declare(name: str, declaration: str) -> None:
@@ -72,7 +90,7 @@ def compute(instruction: str) -> str:
 def stack_slot(type_name: str, alignment: int) -> str:
     module = _module.get()
     name = f"%s{next(module.numbers)}"
-    module.stack_slots.append(f"{name} = alloca {type_name}, align {alignment}")
+    module.entry.append(f"{name} = alloca {type_name}, align {alignment}")
     return name
 
 

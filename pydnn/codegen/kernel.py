@@ -65,24 +65,22 @@ class Call(NamedTuple):
 
 
 class Arguments:
-    """A kernel's view of its call. Reading an argument declares it.
-
-    A value is usable where it was read and below, so read at the top of the kernel.
-    """
+    """A kernel's view of its call. Reading an argument declares it, and loads it once, on entry."""
 
     def __init__(self, block: Value, buffers: Value, step: Value) -> None:
-        self._block, self._buffers = Pointer.at(block), Pointer.at(buffers)
+        with ir.at_entry():
+            self._block, self._buffers = Pointer.at(block), Pointer.at(buffers)
         self.step = step
         """The counter of the `Repeat` nodes around the call."""
-        self.schema: dict[str, tuple[int, int]] = {}
-        self._size = 0
+        self.declared: dict[str, list[Value]] = {}
 
     def words(self, name: str, count: int) -> list[Value]:
         """A tuple argument, flattened. An `Address` is two words: see `resolve`."""
-        if name not in self.schema:
-            self.schema[name] = self._size, count
-            self._size += count
-        return [self._block[self.schema[name][0] + index] for index in range(count)]
+        if name not in self.declared:
+            first = sum(map(len, self.declared.values()))
+            with ir.at_entry():
+                self.declared[name] = [self._block[first + index] for index in range(count)]
+        return self.declared[name]
 
     def integer(self, name: str) -> Value:
         """An int, or the address of a `Kernel`."""
@@ -93,7 +91,8 @@ class Arguments:
         return self.integer(name).bits_as(F32).lane(0)
 
     def pointer(self, name: str, element: Type = I64) -> Pointer:
-        return self.resolve(*self.words(name, 2)).view(element)
+        with ir.at_entry():
+            return self.resolve(*self.words(name, 2)).view(element)
 
     def resolve(self, buffer: Value, offset: Value) -> Pointer:
         return Pointer.at(self._buffers[buffer]).plus_bytes(offset)
@@ -133,8 +132,8 @@ class Kernel:
         """The IR, and the name and number of words of each argument."""
         with ir.tracing(self.isa) as module:
             args = self._emit(self.name, self.isa, *self.spec)
-        schema = args.schema if args else {}
-        return str(module), [(name, count) for name, (_, count) in schema.items()]
+        declared = args.declared if args else {}
+        return str(module), [(name, len(words)) for name, words in declared.items()]
 
     def assembly(self) -> str:
         return compiler.assembly(self.trace()[0], self.isa.target)

@@ -101,6 +101,24 @@ def parallel(shares: Sequence[Sequence[Node]]) -> list[Node]:
     return [Parallel(shares)] if len(shares) > 1 else [node for share in shares for node in share]
 
 
+def side_by_side(lists: Sequence[Sequence[Node]]) -> list[Node]:
+    """Run independent lists of nodes at the same time.
+
+    Lists that are parallel inside must all have the same structure. They go in lockstep.
+    """
+    if len(lists) < 2 or not _has_parallel(lists[0]):
+        return parallel(lists)
+    merged: list[Node] = []
+    for nodes in zip(*lists, strict=True):
+        if isinstance(nodes[0], Repeat):
+            bodies = [node.body for node in nodes if isinstance(node, Repeat)]
+            merged.append(nodes[0]._replace(body=side_by_side(bodies)))
+        else:
+            groups = [node.shares if isinstance(node, Parallel) else [[node]] for node in nodes]
+            merged.append(Parallel([share for shares in groups for share in shares]))
+    return merged
+
+
 def _has_parallel(nodes: Sequence[Node]) -> bool:
     return any(
         isinstance(node, Parallel) or (isinstance(node, Repeat) and _has_parallel(node.body))

@@ -16,6 +16,7 @@ from pydnn.core.values import integer, sequence
 
 PAGE = 4096
 CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
 
 # A tag lists the axes from the outermost in memory to the innermost; "a" is the first of dims.
 _TAG_ALIASES = {
@@ -203,3 +204,8 @@ def aligned_zeros(count: int, dtype: Any, alignment: int = CACHE_LINE) -> Array:
     size = count * np.dtype(dtype).itemsize
     raw = np.zeros(size + alignment, np.uint8)
     return np.ndarray((count,), dtype, raw, -address_of(raw) % alignment)
+
+
+def streaming_zeros(size: int) -> Array:
+    """Bytes that kernels will read over and over, such as packed weights."""
+    return aligned_zeros(size, np.uint8, PAGE)

@@ -5,13 +5,14 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.core.primitive import Implementation, PrimitiveDesc, choose
 from pydnn.core.values import flag, unknown
 from pydnn.rnn.desc import RnnDesc
+from pydnn.rnn.jit import JitRnn
 from pydnn.rnn.kinds import CellKind, Direction, Prop
 from pydnn.rnn.problem import RnnProblem
 from pydnn.rnn.ref import RefRnn
 from pydnn.rnn.repro import benchdnn_arguments
 from pydnn.rnn.workspace import WorkspaceLayout
 
-_IMPLEMENTATIONS: tuple[type[Implementation[RnnProblem]], ...] = (RefRnn,)
+_IMPLEMENTATIONS: tuple[type[Implementation[RnnProblem]], ...] = (JitRnn, RefRnn)
 _FORWARD = (Prop.forward_inference, Prop.forward_training)
 
 

@@ -1,0 +1,184 @@
+"""Where each row of each step lies, in a dense batch and in a ragged one.
+
+Kernels count rows from 0 within a *crew*, a set of the batch's rows that travel through time
+together. In a ragged batch a crew is sorted by length, so the rows that still run at step k are
+always its first few. Kernels then do only real steps, and a `View` finds each row's own place in
+the caller's arrays.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pydnn.codegen import ir
+from pydnn.codegen.control import Variable, cases, loop, spans
+from pydnn.codegen.formats import Format, Quantization
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Count, kernel
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.values import F32, Int, Value, constant, minimum, select
+from pydnn.core.dtypes import Array
+
+
+class View(NamedTuple):
+    """Row r of step k lies at `address` + (k & mask)·stride + r·pitch. Everything counts bytes."""
+
+    address: Address
+    pitch: int = 0
+    stride: int = 0
+    mask: int = -1
+    # What a ragged batch adds to that:
+    batch_pitch: int = 0
+    """Times the row's index in the batch."""
+    length_stride: int = 0
+    """Times the row's length."""
+    packed_pitch: int = 0
+    """Times the rows that ran in the steps from k & ~mask to k."""
+
+    def plus(self, count: int) -> "View":
+        return View(self.address.plus(count), *self[1:])
+
+
+class Rows(NamedTuple):
+    """A crew: `size` rows for up to `steps` steps."""
+
+    size: int
+    steps: int = 1
+    table: Address = NOWHERE
+    """In a ragged batch, this crew's line of `ragged_table`."""
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.table != NOWHERE
+
+    def in_steps(self, span: int) -> Count:
+        """How many rows run in the next `span` steps, all counted."""
+        return Count(self.size, span, self.steps, self.table)
+
+
+def ragged_table(lengths: Array, steps: int, crews: int) -> Array:
+    """For each crew: the running total of rows by step, then each row's index and length.
+
+    Rows are dealt out longest first, so that the crews get about the same work.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    table = np.zeros((crews, table_words(len(lengths), steps, crews)), np.int64)
+    for crew, line in enumerate(table):
+        rows = order[crew::crews]
+        ended = np.cumsum(np.bincount(lengths[rows], minlength=steps + 1))
+        line[1 : steps + 2] = np.cumsum(len(rows) - ended)
+        line[steps + 2 :][: 2 * len(rows)] = np.column_stack([rows, lengths[rows]]).ravel()
+    return table
+
+
+def table_words(batch: int, steps: int, crews: int) -> int:
+    return steps + 2 + 2 * (batch // crews + 1)
+
+
+class Step:
+    """A kernel's view of its crew at one step."""
+
+    def __init__(self, args: Arguments, is_ragged: bool, k: Value | None = None) -> None:
+        self.args, self.is_ragged = args, is_ragged
+        self.k = args.step if k is None else k
+        self._size, self.steps, *table = args.words("rows", 4)
+        with ir.at_entry():
+            self._starts = args.resolve(*table)
+        self._is_of_call = k is None
+        self._origins: dict[tuple[str, int], Pointer] = {}
+
+    def running(self, ahead: int = 0) -> Value:
+        """How many rows run at this step, or at the next."""
+        k = self.k + ahead
+        if self.is_ragged:
+            return self._starts[k + 1] - self._starts[k]
+        return select(k < self.steps, self._size, 0)
+
+    def pitch(self, view: str) -> Value:
+        return self.args.words(view, 8)[2]
+
+    def origin(self, view: str, ahead: int = 0) -> Pointer:
+        """The part of a view's addresses that all rows of the step share."""
+        if not self._is_of_call:
+            return self._origin(view, ahead)
+        if (view, ahead) not in self._origins:
+            with ir.at_entry():
+                self._origins[view, ahead] = self._origin(view, ahead)
+        return self._origins[view, ahead]
+
+    def row(self, index: Value) -> "Row":
+        entry = self._starts + self.steps + 2 + 2 * index
+        return Row(self, index, (entry[0], entry[1]) if self.is_ragged else None)
+
+    def _origin(self, view: str, ahead: int) -> Pointer:
+        buffer, offset, _, stride, mask, _, _, packed_pitch = self.args.words(view, 8)
+        k = self.k + ahead
+        offset += (k & mask) * stride
+        if self.is_ragged:
+            offset += (self._starts[k] - self._starts[k & ~mask]) * packed_pitch
+        return self.args.resolve(buffer, offset).view(F32)
+
+
+class Row(NamedTuple):
+    step: Step
+    number: Value
+    place_and_length: tuple[Value, Value] | None
+
+    def of(self, view: str, ahead: int = 0) -> Pointer:
+        """Where this row begins in a view, at this step or `ahead` of it."""
+        _, _, pitch, _, _, batch_pitch, length_stride, _ = self.step.args.words(view, 8)
+        offset = self.number * pitch
+        if self.place_and_length:
+            place, length = self.place_and_length
+            offset += place * batch_pitch + length * length_stride
+        return self.step.origin(view, ahead).plus_bytes(offset)
+
+
+@kernel
+def copy(
+    args: Arguments, isa: Isa, is_ragged: bool, source: Format, to: Format, adds: bool
+) -> None:
+    """Convert some columns of `span` steps from one view to another.
+
+    A span of 0 means one step with every row, ended or not. If `to` is padded, the last vector is
+    written whole.
+    """
+    (first, stop), span, is_padded = (
+        args.words("columns", 2),
+        args.integer("span"),
+        args.integer("is_padded"),
+    )
+    scales = Quantization.read(args) if source.is_quantized or to.is_quantized else None
+    size, steps, *_ = args.words("rows", 4)
+    with loop(args.step, select(span > 0, minimum(args.step + span, steps), args.step + 1)) as k:
+        step = Step(args, is_ragged, k)
+        with loop(select(span > 0, step.running(), size)) as index:
+            row = step.row(index)
+            there, here = row.of("source").view(source.element), row.of("to").view(to.element)
+            for at, lanes, count in spans(first, stop, isa.lanes):
+                value = source.load(there + at, lanes, count, scales)
+                if adds:
+                    value += to.load(here + at, lanes, count, scales)
+                _store(here + at, to.encode(value, scales), count, is_padded)
+
+
+@kernel
+def add_row_sums(args: Arguments, isa: Isa, is_ragged: bool) -> None:
+    """Add the sum of each row of `source` to the one f32 in that row of `to`, for `span` steps."""
+    stop = minimum(args.step + args.integer("span"), args.words("rows", 4)[1])
+    with loop(args.step, stop) as k, loop((step := Step(args, is_ragged, k)).running()) as index:
+        row, total = step.row(index), Variable(constant(0, F32.vector(isa.lanes)))
+        for at, lanes, count in spans(0, args.integer("columns"), isa.lanes):
+            total.value += (row.of("source") + at).load(lanes, count)
+        row.of("to")[0] += total.value.sum()
+
+
+def _store(pointer: Pointer, value: Value, count: Value | None, is_padded: Int) -> None:
+    if count is None:
+        pointer.store(value)
+        return
+    with cases() as case:
+        with case(constant(0) < is_padded):
+            pointer.store(value)
+        with case():
+            pointer.store(value, count)
