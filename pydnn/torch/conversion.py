@@ -11,7 +11,7 @@ from pydnn.torch.modules import GRU, LSTM, RNN
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_REPLACEMENTS: dict[type, type[nn.Module]] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN}
+_REPLACEMENTS: dict[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN}
 
 
 def convert(model: Model) -> Model:
@@ -27,7 +27,7 @@ def convert(model: Model) -> Model:
             module, GRU | LSTM | RNN
         ):
             continue
-        current = type(module)
+        current: type = type(module)
         # PyTorch keeps parametrizations as properties of a subclass that it makes for them.
         is_parametrized = parametrize.is_parametrized(module)
         ours = _REPLACEMENTS.get(current.__bases__[0] if is_parametrized else current)
