@@ -96,6 +96,20 @@ def test_a_workspace_is_reused_only_after_its_graph_lets_go():
     assert address(module(x[:4])[0]) == freed
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"), [("GRU", {}), ("RNN", {}), ("LSTM", {}), ("LSTM", {"proj_size": 9})]
+)
+def test_what_a_reused_workspace_held_has_no_effect(kind, options):
+    ours, theirs = twins(kind, 4, 21, bidirectional=True, **options)
+    ragged = pack_sequence([torch.randn(T, 4) for T in range(11, 0, -1)])
+    for x in (sequences(11, 11), ragged):
+        results(ours, x)
+        assert workspaces._free
+        for buffer in workspaces._free.values():
+            buffer.fill(255)  # NaN
+        assert_agree(results(ours, x), results(theirs, x))
+
+
 def test_growing_sequences_leave_one_workspace():
     module = GRU(4, 64)
     workspaces._free.clear()
