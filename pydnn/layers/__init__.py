@@ -1,6 +1,7 @@
 """Cells with weights, the layers that run them, and the ways to bring a trained model."""
 
 from pydnn.layers.cell import Cell
+from pydnn.layers.keras_import import from_keras
 from pydnn.layers.layer import Layer
 from pydnn.layers.onnx_import import from_onnx
 from pydnn.layers.rnn import Bidirectional, Rnn, Stack
@@ -14,6 +15,7 @@ __all__ = [
     "Layer",
     "Rnn",
     "Stack",
+    "from_keras",
     "from_onnx",
     "from_torch",
     "load",

@@ -71,12 +71,12 @@ class RecurrentNode:
             shaped(f"{self.name}: {role}", array, D, *sizes[role])
 
         def cell(d: int) -> Cell:
+            peephole = weights["P"][d].reshape(3, H)[[0, 2, 1]] if "P" in weights else None
             return cell_from_blocks(
                 self.kind, weights["W"][d], R[d],
                 np.split(weights["B"][d], 2) if "B" in weights else [],
                 (0, 2, 3, 1) if self.kind is CellKind.lstm else None,  # ONNX has i, o, f, c
-                weights_peephole=weights["P"][d].reshape(3, H)[[0, 2, 1]] if "P" in weights else None,
-                activations=self._activations[d], clip=given.get("clip"),
+                weights_peephole=peephole, activations=self._activations[d], clip=given.get("clip"),
                 input_forget=bool(given.get("input_forget")),
                 initial=[initial.get(role, np.zeros((D, H)))[d] for role in self.states]
                 if initial

@@ -47,8 +47,8 @@ def from_torch(
                 f"nonlinearity: expected the module's {recorded!r}, got {nonlinearity!r}"
             )
         nonlinearity = recorded
-        if any(base.__name__ == "AUGRU" for base in type(module).__mro__):
-            reader.kind = CellKind.lbr_augru
+        if getattr(module, "mode", None) == "AUGRU":  # pydnn.torch's, with a GRU's keys
+            reader.kind = CellKind.lbr_augru if module.linear_before_reset else CellKind.augru
     layers = reader.layers(_activation(reader.kind, nonlinearity))
     return model_of(layers, batch_first=batch_first, stateful=stateful)
 
