@@ -49,11 +49,12 @@ def check_gradients(
         return np.array([_scalar(call({**fixed, name: np.asarray(x)})) for x in points])
 
     depth = max(grad.size for grad in claimed.values())
+    finite = {n: np.nan_to_num(g.astype(float), posinf=0, neginf=0) for n, g in claimed.items()}
+    peers = 0.01 * largest(finite.values())  # unlike an RNN's, these may differ much in scale
 
     def bound(name: str, slope: float) -> float:
-        grad = claimed[name]
-        size = max(slope, magnitude(grad.astype(np.float64), 0.01 * largest(claimed.values())))
-        narrow = _NARROW.get(grad.dtype.name)
+        size = max(slope, magnitude(finite[name], peers))
+        narrow = _NARROW.get(claimed[name].dtype.name)
         return tolerance(narrow, 0, size) if narrow else tolerance(DataType.f32, depth, size)
 
     return Report(Differences(losses, point).check(claimed, bound, seed, full))
