@@ -1,0 +1,104 @@
+"""The program around the generated kernel: packed weights, tables, and rows for each thread."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pydnn.codegen.executor import JitImplementation
+from pydnn.codegen.packing import Panels
+from pydnn.codegen.planning import Planning, row_pitch
+from pydnn.codegen.precision import WidenedInt8
+from pydnn.codegen.program import Node, parallel
+from pydnn.codegen.tile import PANEL, tile_rows
+from pydnn.core.arithmetic import round_up, split
+from pydnn.core.dtypes import Array
+from pydnn.core.memory import aligned_zeros
+from pydnn.core.signature import Slot
+from pydnn.fixed.formats import TABLE_BITS, Kind
+from pydnn.fixed.kernel import sequences
+from pydnn.fixed.problem import Parameters, Run
+from pydnn.fixed.tables import table
+
+_PRODUCTS_PER_THREAD = 1 << 20  # some tens of microseconds, about what waking a thread takes
+
+
+class JitFixed(JitImplementation[Run]):
+    def slots(self) -> list[Slot]:
+        return self.problem.slots()
+
+    def program(self, planning: Planning) -> Sequence[Node]:
+        run, cell, lanes = self.problem, self.problem.parameters, self.isa.lanes
+        kind, formats, F, H = cell.kind, cell.formats, cell.feature_size, cell.units
+        # h has 16 bits, so the tile's byte products are of no use.
+        w, u = (Panels(self.isa, WidenedInt8(), depth, H, kind.gates) for depth in (F, H))
+        if lanes not in cell.packed:
+            cell.packed[lanes] = _packed(cell, w, u)
+        weights = planning.derived(lambda _: cell.packed[lanes])
+        x, y = planning.tensor("x"), planning.tensor("y")
+        arguments: dict[str, Any] = {
+            "sizes": (run.T, F, H, w.vectors, run.reverse),
+            "x": (x.address, x.strides[1]),
+            "y": (y.address, y.strides[1]),
+            "steps": (x.strides[0], y.strides[0]),
+            "lengths": run.with_lengths and planning.tensor("lengths").address,
+            "shifts": (formats.si, formats.sh),
+            "dz": formats.dz,
+            "dc": formats.dc or 0,
+            "gate": planning.constant(lookup_table(cell, "sigmoid")),
+            "output": planning.constant(lookup_table(cell, cell.activation)),
+            "starts": weights.plus(w.size + u.size),
+            **w.product(weights).arguments("w"),
+            **u.product(weights.plus(w.size)).arguments("u"),
+        }
+        for name in kind.states:
+            state = planning.tensor(name)
+            arguments[name] = state.address, state.strides[0]
+
+        def share(rows: range) -> list[Node]:
+            sizes = {"wide_x": 2 * round_up(F, lanes), "wide_h": 2 * round_up(H, lanes)}
+            sizes |= dict.fromkeys("pq", 4 * w.vectors * lanes)
+            height = min(len(rows), tile_rows(self.isa.geometry))
+            scratch = {
+                name: (planning.scratch(height * row_pitch(size)), row_pitch(size))
+                for name, size in sizes.items()
+            }
+            call = sequences(self.isa, kind, run.with_lengths)
+            return [call(rows=(rows.start, rows.stop), **arguments, **scratch)]
+
+        work = run.T * run.N * (cell.w.size + cell.u.size)
+        threads = max(1, min(planning.threads, work // _PRODUCTS_PER_THREAD))
+        return parallel([share(rows) for rows in split(run.N, threads)])
+
+
+def lookup_table(cell: Parameters, activation: str) -> Array:
+    """256 words. For the simple cell, the result for each int8 value, with dz already applied;
+    for the others, an entry in the low half and the next one in the high half."""
+    if cell.kind is not Kind.simple:
+        entries = table(activation, 16)
+        return ((entries & 0xFFFF) + (np.roll(entries, -1) << 16)).astype(np.int32)
+    v, excess = np.arange(256).astype(np.int8).astype(np.int64), cell.formats.dz - TABLE_BITS
+    # Without enough fraction bits it is a step, between the values at the table's two ends.
+    entries = table(activation, 8)[v >> excess if excess >= 0 else np.where(v > 0, 127, -128)]
+    return np.where((v == 0) & (excess < 0), 0, entries).astype(np.int32)
+
+
+def _packed(cell: Parameters, w: Panels, u: Panels) -> Array:
+    """Bytes: the panels of W, those of U, and the two rows of starting values."""
+    starts = _columns(cell.starts().astype(np.int32), w)
+    data = aligned_zeros(w.size + u.size + starts.nbytes, np.int8)
+    for offset, panels, matrix in ((0, w, cell.w), (w.size, u, cell.u)):
+        group, width = panels.precision.group, PANEL * panels.isa.lanes
+        columns = _columns(matrix.T, panels)
+        padded = np.pad(columns, [(0, -len(columns) % group), (0, -columns.shape[1] % width)])
+        ordered = padded.reshape(panels.groups, group, -1, width).transpose(2, 0, 3, 1)
+        data[offset : offset + ordered.size] = ordered.ravel()
+    data[w.size + u.size :] = starts.ravel().view(np.int8)
+    return data
+
+
+def _columns(rows: Array, panels: Panels) -> Array:
+    """From [gate][unit] to [vector of units][gate][lane], along each row."""
+    lanes, gates = panels.isa.lanes, rows.reshape(len(rows), panels.gates, panels.units)
+    padded = np.pad(gates, [(0, 0), (0, 0), (0, -panels.units % lanes)])
+    return padded.reshape(len(rows), panels.gates, -1, lanes).swapaxes(1, 2).reshape(len(rows), -1)
