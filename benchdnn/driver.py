@@ -188,6 +188,10 @@ class Problem(abc.ABC, Generic[Shape]):
         """How far a peer's results may be from ours, relative to a tensor's largest value."""
         return 1e-4
 
+    def short_words(self) -> list[str]:
+        """The same as `words` in less room, for a row of the race's table."""
+        return self.words()
+
     def words(self, canonical: bool = False) -> list[str]:
         """The arguments that repeat this problem; if `canonical`, with the defaults too."""
         texts = {

@@ -18,6 +18,7 @@ from benchdnn.settings import COMMON, DEFAULTS, WHOLE_RUN, Settings, Task, attri
 from benchdnn.words import Word
 
 MAX_NESTING = 32
+MAX_INCLUDES = 10_000
 MAX_WORDS = 1_000_000
 MAX_PROBLEMS = 100_000_000
 
@@ -58,7 +59,7 @@ class Script:
         self._open: list[Path] = []
         self._files: dict[Path, list[Word]] = {}
         self._folders: dict[Path, None] = {}
-        self._words_read = 0
+        self._words_read = self._includes = 0
         if first := named_driver(arguments):  # --batch may come before it
             self._select(first)
         self._read(Word(text, "", number) for number, text in enumerate(arguments, 1))
@@ -135,6 +136,9 @@ class Script:
     def _include(self, name: str) -> None:
         if not name:
             raise UsageError("expected the name of a batch file")
+        self._includes += 1
+        if self._includes > MAX_INCLUDES:
+            raise UsageError(f"expected at most {MAX_INCLUDES:,} batch files, counting repeats")
         # The files that are still open come first: a name means the file beside its mention.
         beside = [*(path.parent for path in reversed(self._open)), *self._folders]
         path = words.find(name, dict.fromkeys([*beside, words.INPUTS / self._driver]))

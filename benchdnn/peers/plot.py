@@ -11,7 +11,7 @@ from benchdnn.peers.race import Row
 _FORMATS = (".png", ".svg", ".pdf")
 # Okabe and Ito's colours, and a shape each, so that none depends on colour vision.
 _STYLES = (("#E69F00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#555555", "v"))
-_OUR_COLOUR = "#0072B2"
+_OUR_COLOUR, _LOSS_COLOUR = "#0072B2", "#D55E00"
 
 
 def check(path: Path) -> None:
@@ -35,7 +35,9 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     axes = figure.subplots()
     axes.axvline(1, color=_OUR_COLOUR, linewidth=2, label="pydnn")
     for y, row in enumerate(rows):
-        axes.barh(y, (row.speedup or 1) - 1, 0.55, left=1, color=_OUR_COLOUR, alpha=0.25)
+        lead = (row.speedup or 1) - 1
+        colour = _OUR_COLOUR if lead > 0 else _LOSS_COLOUR
+        axes.barh(y, lead, 0.55, left=1, color=colour, alpha=0.25)
     ratios = [1.0]
     for n, who in enumerate(table.peer_names(rows)):
         points = {y: row.peers[who] / row.seconds for y, row in enumerate(rows) if who in row.peers}

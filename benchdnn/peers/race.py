@@ -70,8 +70,7 @@ class Race:
                 failures[who] = notes[who] = f"{who} disagrees with pydnn on {wrong}"
             else:
                 best[who] = min(_typical(taken), best.get(who, np.inf))
-        words = [word for word in task.problem.words() if word != "--tag=any:any:any"]
-        label = command_line([f"--{task.driver}", *words])
+        label = command_line([f"--{task.driver}", *task.problem.short_words()])
         self.rows.append(
             Row(label, task.problem.race_ops(), _typical(ours), best, [*notes.values()])
         )

@@ -8,9 +8,9 @@ from types import MappingProxyType
 import pydnn
 from benchdnn.driver import INVALID, UNSUPPORTED, Arrays, Entry, Problem, Skip
 from benchdnn.drivers.rnn import frameworks, onednn
-from benchdnn.drivers.rnn.case import BackwardCase, ForwardCase
+from benchdnn.drivers.rnn.case import BackwardCase, ForwardCase, race_inputs
 from benchdnn.drivers.rnn.options import OPTIONS, descriptor
-from benchdnn.options import UsageError, parse_sizes
+from benchdnn.options import UsageError, format_sizes, parse_sizes
 from pydnn.core.dtypes import Array
 from pydnn.rnn import repro
 from pydnn.rnn.kinds import Prop
@@ -76,6 +76,14 @@ class Rnn(Problem[tuple[Sizes, str]]):
     def desc(self) -> str:
         return repro.spell_sizes(self.sizes) + (self.name and f"n{self.name}")
 
+    def short_words(self) -> list[str]:
+        T, MB, L, SLC, SIC, DHC, DIC = self.sizes
+        sizes = {"l": L, "t": T, "mb": MB, "sic": SIC, "slc": SLC, "dhc": DHC, "dic": DIC}
+        implied = {"l": 1, "slc": SIC, "dhc": SIC, "dic": DHC}
+        given = {key: size for key, size in sizes.items() if size != implied.get(key)}
+        options = [word for word in self.words()[:-1] if word != "--tag=any:any:any"]
+        return [*options, format_sizes(given, self.name)]
+
     @functools.cached_property
     def _descriptor(self) -> pydnn.RnnDesc:
         try:
@@ -118,7 +126,7 @@ class Rnn(Problem[tuple[Sizes, str]]):
 
     def inputs(self) -> dict[str, Array]:
         data = self._data()
-        return data.inputs | data.diff_dst if self._is_backward else data.inputs
+        return race_inputs(data) | (data.diff_dst if self._is_backward else {})
 
     def case(self, impl: str | None) -> ForwardCase:
         kind = BackwardCase if self._is_backward else ForwardCase

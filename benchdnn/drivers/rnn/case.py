@@ -45,12 +45,16 @@ class ForwardCase(Case):
         outputs, oracle = self._ask_oracle()
         return _verdict(oracle.check_outputs(outputs), oracle, outputs)
 
+    def entry(self) -> Entry:
+        call = self._forward.bind(**self._inputs(self._fwd_pd, race_inputs(self._data)))
+        return Entry(call, call)
+
     @functools.cached_property
     def _data(self) -> Data:
         return self._draw()
 
-    def _inputs(self, pd: RnnPrimitiveDesc) -> dict[str, Any]:
-        inputs: dict[str, Any] = dict(self._data.inputs)
+    def _inputs(self, pd: RnnPrimitiveDesc, plain: Arrays | None = None) -> dict[str, Any]:
+        inputs: dict[str, Any] = dict(plain or self._data.inputs)
         for name in inputs.keys() & MATRICES if self._packs else ():
             inputs[name] = pydnn.reorder(inputs[name], pd.md(name), pd.attr)
         return inputs
@@ -117,6 +121,14 @@ class BackwardCase(ForwardCase):
     def _accumulated(self) -> list[str]:
         sums = () if self._problem.diff_weights_overwrite else _SUMS
         return [name for name in self._bwd_pd.outputs if name in sums]
+
+
+def race_inputs(data: Data) -> dict[str, Array]:
+    """8-bit weights lose a bit: without VNNI, oneDNN's sums of two products saturate at 16 bits."""
+    return {
+        name: array >> 1 if name in MATRICES and array.dtype == np.int8 else array
+        for name, array in data.inputs.items()
+    }
 
 
 def _poisoned_outputs(pd: RnnPrimitiveDesc) -> dict[str, Array]:

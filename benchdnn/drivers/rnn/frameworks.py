@@ -77,7 +77,6 @@ def torch_entry(problem: RnnProblem, inputs: Arrays, threads: int) -> Entry:
     import torch
 
     torch.set_num_threads(threads)
-    torch.set_grad_enabled(problem.is_training)
     dtype = getattr(torch, desc.dtype.numpy.name)
     name, order = _TORCH[desc.cell]
 
@@ -101,6 +100,7 @@ def torch_entry(problem: RnnProblem, inputs: Arrays, threads: int) -> Entry:
             [tensor(np.concatenate(inputs[n][:, ds])) for s in _STATES if (n := side + s) in inputs]
             for side in ("src_", "diff_dst_")
         )
+        module.requires_grad_(problem.is_training)
         leaves += [*module.parameters(), *(s.requires_grad_(problem.is_training) for s in start)]
         end_diffs += diffs
         state = (tuple(start) if name == "LSTM" else start[0]) if start else None
@@ -165,13 +165,13 @@ def _onnx_model(problem: RnnProblem, inputs: Arrays) -> tuple[bytes, dict[str, A
     )
     from onnx import TensorProto, helper, numpy_helper
 
-    inputs = {n: a if n == "lengths" else a.astype(np.float32) for n, a in inputs.items()}
+    inputs = {n: a if n == "lengths" else a.astype(np.float32, "C") for n, a in inputs.items()}
     operator, order = _ONNX[desc.cell]
     W, R, *biases = _parameters(desc, inputs, order)
     B = np.concatenate(biases, -1) if desc.bias else None
     P = inputs.get("weights_peephole")
     P = None if P is None else P[:, :, [0, 2, 1]].reshape(*P.shape[:2], -1)
-    feed = {name: inputs[name] for name in ("src_layer", "lengths") if name in inputs}
+    feed = {"lengths": inputs["lengths"]} if desc.lengths else {}
     constants = {"axis": np.array([1], np.int64)}
     nodes: list[Any] = []
 
@@ -189,9 +189,10 @@ def _onnx_model(problem: RnnProblem, inputs: Arrays) -> tuple[bytes, dict[str, A
 
     tops, ends = [], []
     for ds in _chains(desc):
-        y = ""
+        y = f"src_layer{ds[0]}"  # OpenVINO gives wrong results if two chains share an input
+        feed[y] = inputs["src_layer"]
         for l in range(desc.sizes.L):
-            sources = [node("Squeeze", y, "axis")[0] if l else "src_layer"]
+            sources = [node("Squeeze", y, "axis")[0] if l else y]
             sources += [part(constants, array, l, ds) for array in (W, R, B)]
             sources += ["lengths" if desc.lengths else ""]
             sources += [part(feed, inputs.get(f"src_{state}"), l, ds) for state in _STATES]
@@ -202,8 +203,10 @@ def _onnx_model(problem: RnnProblem, inputs: Arrays) -> tuple[bytes, dict[str, A
             y, *states = node(operator, *sources, outputs=outputs, **_attributes(desc, ds))
             ends += states
         tops.append(y)
-    y = node("Concat", *tops, axis=1)[0] if len(tops) > 1 else tops[0]  # [T, D, MB, DIC]
-    if desc.direction == "concat":
+    if len(tops) > 1:  # each is [T, directions, MB, DIC]
+        tops = [node("Squeeze", top, "axis")[0] for top in tops]
+        y = (node("Add", *tops) if desc.direction == "sum" else node("Concat", *tops, axis=2))[0]
+    elif desc.direction == "concat":
         y = node("Transpose", y, perm=[0, 2, 1, 3])[0]
     elif desc.direction == "sum":
         y = node("ReduceSum", y, "axis")[0]

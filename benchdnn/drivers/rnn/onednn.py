@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from ctypes import c_float, c_int64, c_void_p
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from pydnn.core.dtypes import Array, DataType
 from pydnn.core.reorder import dequantize
 from pydnn.rnn.kinds import CellKind, Prop
 from pydnn.rnn.problem import SCALINGS, RnnProblem
-from pydnn.rnn.tensors import DESTINATIONS
+from pydnn.rnn.tensors import DESTINATIONS, shapes
 
 # The values of dnnl_types.h. The tensors are in the order that the C functions take them.
 _ARGUMENTS = {
@@ -34,6 +35,12 @@ def entry(problem: RnnProblem, inputs: Arrays, threads: int) -> Entry:
         raise Skip(UNSUPPORTED, "it has no lengths, clipping or choice of gate functions")
     if desc.direction == "sum" and not desc.dtype.is_float:
         raise Skip(UNSUPPORTED, "its 8-bit sum of two directions counts the shift twice")
+    if desc.dtype is DataType.s8:
+        raise Skip(UNSUPPORTED, "it accepts s8 data on processors where it then gets it wrong")
+    # It needs a bias, and without an initial state its diff_weights_iter is wrong.
+    states = ("src_iter", "src_iter_c")[: desc.cell.states] if problem.prop is Prop.backward else ()
+    if absent := [name for name in ("bias", *states) if name not in desc.tensors]:
+        return _with_zeros(problem, inputs, threads, absent)
     try:
         return _entry(problem, inputs, {name: md.dtype for name, md in desc.tensors.items()})
     except Skip:
@@ -41,6 +48,18 @@ def entry(problem: RnnProblem, inputs: Arrays, threads: int) -> Entry:
             raise
     widened = _entry(problem, inputs, dict.fromkeys(desc.tensors, DataType.f32))
     return widened._replace(note=f"ran in f32 where it has no {desc.dtype} on this processor")
+
+
+def _with_zeros(problem: RnnProblem, inputs: Arrays, threads: int, names: list[str]) -> Entry:
+    desc = problem.desc
+    dims = shapes(desc.cell, desc.direction, desc.sizes)
+    types = {"bias": desc.real_dtype, "src_iter": desc.dtype, "src_iter_c": desc.c_dtype}
+    zeros = {name: np.zeros(dims[name], types[name].numpy) for name in names}
+    functions = {name: getattr(desc, name) for name in ("direction", "activation", "alpha")}
+    whole = replace(problem, desc=RnnDesc(desc.cell, **functions, **(desc.tensors | zeros)))
+    run, results, note = entry(whole, {**inputs, **zeros}, threads)
+    extra = {f"diff_{name}" for name in names}
+    return Entry(run, lambda: {n: x for n, x in results().items() if n not in extra}, note)
 
 
 def _entry(problem: RnnProblem, inputs: Arrays, types: Mapping[str, DataType]) -> Entry:
