@@ -154,13 +154,14 @@ class Cell:
 
     def astype(self, dtype: Any, attr: Attr | None = None) -> "Cell":
         """This cell in another precision. The 8-bit ones need the scales in `attr`."""
-        return Cell(**real_weights(self), **self.options | {"dtype": dtype, "attr": attr})
+        options: dict[str, Any] = self.options | {"dtype": dtype, "attr": attr}
+        return Cell(**options | real_weights(self))
 
     def __repr__(self) -> str:
         return f"<Cell {self.kind} {self.dtype}, {self.feature_size} -> {self.units}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Cell, **self._weights, **self.options), ()
+        return functools.partial(Cell, **self.options | self._weights), ()
 
     @functools.cached_property
     def _engine(self) -> Engine:

@@ -1,6 +1,7 @@
 """`from_keras`: chooses a chain of recurrent layers, and turns their configs into ours."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,13 +23,13 @@ _ACTIVATIONS = {
 }  # fmt: skip
 _HARD_SIGMOID_SLOPES = {2: 0.2, 3: 1 / 6}
 
-# Layers that hand the valid steps on unchanged at inference.
+# Layers that hand their input on unchanged at inference.
 _IDLE = (
-    "InputLayer", "Masking", "Identity", "Dropout", "SpatialDropout1D", "GaussianDropout",
+    "InputLayer", "Identity", "Dropout", "SpatialDropout1D", "GaussianDropout",
     "GaussianNoise", "AlphaDropout", "ActivityRegularization",
 )  # fmt: skip
-# What Keras 3 adds to a functional model to compute a mask.
-_MASK_OPERATIONS = ("NotEqual", "Any")
+# What computes the mask that the user now passes. Keras 3 adds the operations by itself.
+_MASK_OPERATIONS = ("Masking", "NotEqual", "Any")
 # Options that are read below, or that concern only training, speed or bookkeeping.
 _OPTIONS = frozenset((
     "activation", "batch_input_shape", "cell", "dropout", "dtype", "go_backwards",
@@ -69,8 +70,12 @@ def _model(source: Source, prefix: str, batch_first: bool | None, stateful: bool
         return values.pop()
 
     time_major, masks = shared("time_major"), any(entry.gets_mask for entry in chain)
+    unmasked = [entry for entry in chain if masks and not entry.gets_mask]
+    if unmasked:
+        names = listed(entry.name for entry in unmasked)
+        warnings.warn(f"as in Keras, the mask does not reach {names}", stacklevel=3)
     return model_of(
-        [layer for entry in chain for layer in _layers(source, entry)],
+        [layer for entry in chain for layer in _layers(source, entry, entry in unmasked)],
         batch_first=not time_major if batch_first is None else batch_first,
         stateful=shared("stateful") if stateful is None else stateful,
         needs_mask=masks,
@@ -94,10 +99,12 @@ def _choose(source: Source, prefix: str) -> list[Entry]:
         e.name for e in selected if e.kind not in (*RECURRENT, *_IDLE, *_MASK_OPERATIONS)
     ]:
         raise choice_error(prefix, parts, f"other layers too ({listed(others)})")
-    if [_producer(entry.source) for entry in chain[1:]] != chain[:-1]:
+    shares_state = any(side in chain for entry in chain for side in entry.side_inputs)
+    if shares_state or [_producer(entry.source) for entry in chain[1:]] != chain[:-1]:
         raise choice_error(prefix, parts, "recurrent layers that do not form one stack")
     if not prefix:
         start = _producer(chain[0].source)
+        start = _producer(start.source) if start and start.kind == "Masking" else start
         if start is None or start.names or _producer(source.output) is not chain[-1]:
             raise choice_error(prefix, parts, "wiring or code of its own around its layers")
     return chain
@@ -128,7 +135,7 @@ def _cell_specs(layer: Spec) -> dict[str, Spec]:
     return {f"cell/cells/{s}": c for s, c in zip(keras_sources.slots(cells), cells, strict=True)}
 
 
-def _layers(source: Source, entry: Entry) -> list[Layer]:
+def _layers(source: Source, entry: Entry, ignore_mask: bool) -> list[Layer]:
     directions = _directions(entry)
     places = ["forward_layer/", "backward_layer/"] if len(directions) == 2 else [""]
     specs = {
@@ -150,14 +157,24 @@ def _layers(source: Source, entry: Entry) -> list[Layer]:
             option = "go_backwards" if backwards else "StackedRNNCells"
             raise Unimplemented(f"{entry.name}: {option} is not supported inside Bidirectional")
         merge = entry.spec["config"]["merge_mode"]
-        return [Bidirectional(cells[0], cells[1], merge, sequences, repeat_masked=not sequences)]
+        return [
+            Bidirectional(
+                cells[0],
+                cells[1],
+                merge,
+                sequences,
+                repeat_masked=not sequences,
+                ignore_mask=ignore_mask,
+            )
+        ]
     zeros = config.get("zero_output_for_mask", False)
     if zeros and not sequences:
         raise Unimplemented(f"{entry.name}: zero_output_for_mask needs return_sequences")
     *below, top = cells
+    options = {"go_backwards": backwards, "ignore_mask": ignore_mask}
     return [
-        *(Rnn(cell, go_backwards=backwards) for cell in below),
-        Rnn(top, sequences, False, backwards, flip_output=backwards, repeat_masked=not zeros),
+        *(Rnn(cell, **options) for cell in below),
+        Rnn(top, sequences, flip_output=backwards, repeat_masked=not zeros, **options),
     ]
 
 

@@ -20,6 +20,8 @@ from pydnn.layers.files import Format, PathLike, datasets, open_hdf5
 Spec: TypeAlias = dict[str, Any]
 
 RECURRENT = ("SimpleRNN", "GRU", "LSTM", "RNN", "Bidirectional")
+# From this release on, a recurrent layer uses the mask but does not hand it to the next layer.
+_DROPS_MASKS_SINCE = (3, 16)
 _MODELS = ("Sequential", "Functional", "Model")
 
 
@@ -34,6 +36,8 @@ class Entry:
     """The group of its weights in a .keras file."""
     source: "Entry | None"
     """The layer whose output it reads. None if that is no whole output of a single call."""
+    side_inputs: list["Entry | None"]
+    """The layers that its initial state and its mask come from."""
     gets_mask: bool
 
     @property
@@ -49,6 +53,7 @@ class Source(NamedTuple):
     entries: list[Entry]
     output: Entry | None
     version: int
+    """2 or 3."""
     weights: Callable[[Entry, Sequence[str]], list[Array]]
     """An entry's arrays in the order of `get_weights`, given the slots of its cells."""
 
@@ -67,7 +72,7 @@ def from_object(model: Any) -> Source:
     spec = _spec_of(model)
     if not is_model:
         spec = {"class_name": "Sequential", "config": {"layers": [spec]}}
-    return _source(spec, 3 if is_keras_3 else 2, weights)
+    return _source(spec, 3 if is_keras_3 else 2, _drops_masks(model), weights)
 
 
 def from_file(path: PathLike, kind: Format) -> Source:
@@ -98,9 +103,11 @@ def from_file(path: PathLike, kind: Format) -> Source:
         names = [name for name in order[top] if not inner or inner[-1] in name.split("/")]
         return [arrays[f"model_weights/{top}/{name}"] for name in names]
 
-    if (major := int(version.partition(".")[0])) not in (2, 3):
+    major, minor = map(int, version.split(".")[:2])
+    if major not in (2, 3):
         raise Unimplemented(f"{os.fspath(path)}: expected a file of Keras 2 or 3, got {version}")
-    return _source(json.loads(config), major, by_slot if kind is Format.keras else by_name)
+    weights = by_slot if kind is Format.keras else by_name
+    return _source(json.loads(config), major, (major, minor) >= _DROPS_MASKS_SINCE, weights)
 
 
 def slots(specs: Sequence[Spec]) -> Iterator[str]:
@@ -121,10 +128,30 @@ def _spec_of(layer: Any) -> Spec:
     return {"class_name": kind, "config": config | ({"layers": children} if children else {})}
 
 
-def _source(spec: Spec, version: int, weights: Callable[..., list[Array]]) -> Source:
+def _drops_masks(layer: Any) -> bool:
+    if type(layer).__name__ in RECURRENT:
+        return not layer.supports_masking
+    return any(map(_drops_masks, getattr(layer, "layers", ())))
+
+
+def _source(spec: Spec, version: int, drops_masks: bool, weights: Any) -> Source:
     entries: list[Entry] = []
-    start = Entry({"class_name": "InputLayer"}, (), "", None, False)
-    return Source(entries, _flatten(spec, start, entries), version, weights)
+    start = Entry({"class_name": "InputLayer", "config": {}}, (), "", None, [], False)
+    output = _flatten(spec, start, entries)
+    for index, entry in enumerate(entries):
+        entry.gets_mask |= _inherits_mask(entry, entries[:index], drops_masks)
+    return Source(entries, output, version, weights)
+
+
+def _inherits_mask(entry: Entry, earlier: Sequence[Entry], drops_masks: bool) -> bool:
+    """Where the wiring leaves a doubt, yes: that costs an argument, and no wrong result."""
+    source = entry.source
+    while source and not _makes_mask(source):
+        if source.kind in RECURRENT:
+            config = source.spec["config"].get("layer", source.spec)["config"]
+            return source.gets_mask and config["return_sequences"] and not drops_masks
+        source = source.source
+    return any(map(_makes_mask, earlier))
 
 
 def _flatten(model: Spec, at: Entry, entries: list[Entry]) -> Entry | None:
@@ -140,15 +167,17 @@ def _flatten(model: Spec, at: Entry, entries: list[Entry]) -> Entry | None:
 
     for spec, slot in zip(specs, slots(specs), strict=True):
         name, calls = spec.get("name") or spec["config"]["name"], spec.get("inbound_nodes", ())
+        inputs = list(_references(calls))
         if is_sequential:
             source = last
         elif spec["class_name"] == "InputLayer":
             source = first
         else:
-            source = output_at(list(_references(calls))) if len(calls) == 1 else None
-        gets_mask = _is_given_mask(calls) or at.gets_mask or any(map(_makes_mask, entries))
+            source = output_at(inputs) if len(calls) == 1 else None
+        sides = [outputs.get(reference[0]) for reference in inputs[1:]]
+        gets_mask = _is_given_mask(calls) or (at.gets_mask and source is first)
         place = f"{at.slot}/layers/{slot}".removeprefix("/")
-        last = entry = Entry(spec, (*at.names, name), place, source, gets_mask)
+        last = entry = Entry(spec, (*at.names, name), place, source, sides, gets_mask)
         if spec["class_name"] in _MODELS or "layers" in spec["config"]:
             last = _flatten(spec, entry, entries)
         else:

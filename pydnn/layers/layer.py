@@ -43,6 +43,7 @@ class Layer(abc.ABC):
 
     quantization: precision.Report | None = None
     """On the result of `quantize`, the error that it measured."""
+    ignore_mask = False
 
     def __init__(
         self,
@@ -162,7 +163,7 @@ class Layer(abc.ABC):
             ranges = precision.Range()
             for index, (_, state, steps) in enumerate(calls):
                 x = inputs[index]
-                ranges.cover(steps.valid(x), *leaf._hidden_values(x, state[states], steps))
+                ranges.cover(*leaf._data(x, state[states], steps))
                 inputs[index], _ = leaf._forward(x, state[states], steps)
             attrs += precision.scales(precision.built_in("quantize", leaf.cells), ranges)
         result = self._with_cells([c.astype("u8", a) for c, a in zip(cells, attrs, strict=True)])
@@ -172,6 +173,11 @@ class Layer(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {', '.join(map(repr, self.cells))}>"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) and not name.startswith("_") and name != "quantization":
+            raise AttributeError(f"{name} is fixed; make a new layer, which can share the cells")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_frame": None, "_state": self.state}
@@ -211,9 +217,10 @@ class Layer(abc.ABC):
         ends = np.cumsum([0] + [leaf._state_count for leaf in self._leaves()]).tolist()
         return list(map(slice, ends, ends[1:]))
 
-    def _hidden_values(self, x: Array, state: State, steps: Steps) -> list[Array]:
-        """Every h that the cells of a leaf read or write."""
-        values = []
+    def _data(self, x: Array, state: State, steps: Steps) -> list[Array]:
+        """The inputs that count, and then every h that the cells of a leaf read or write."""
+        steps = steps.unmasked() if self.ignore_mask else steps
+        values = [steps.valid(x)]
         for cell, reverse in self._labelled_cells():
             count = len(cell.initial_state(0))
             own, state = state[:count], state[count:]

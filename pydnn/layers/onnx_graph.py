@@ -52,7 +52,7 @@ class Graph:
                 yield from Graph(body, self.opsets, self).scopes()
 
     def all_constants(self) -> dict[str, Array]:
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for graph in self.scopes():
             names = [tensor.name for tensor in graph.proto.initializer]
             names += [node.output[0] for node in graph.proto.node if node.op_type == "Constant"]
@@ -70,8 +70,8 @@ class Graph:
         node = self.producers[name]
         feeds = {source: self.evaluate(source, known) for source in node.input if source}
         try:
-            evaluator = require("onnx.reference").ReferenceEvaluator(node, opsets=self.opsets)
-            known.update(zip(node.output, evaluator.run(None, feeds), strict=False))
+            evaluator = require("onnx.reference").ReferenceEvaluator(graph_of(node), self.opsets)
+            known.update(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
         except Exception as error:  # the operators raise whatever NumPy does
             raise InvalidArguments(f"{name}: cannot evaluate {node.op_type}: {error}") from error
         return known[name]
@@ -116,6 +116,16 @@ class Graph:
             values = rng.standard_normal(shape) if "float" in dtype.name else np.ones(shape)
             samples[name] = values.astype(dtype)
         return samples
+
+
+def graph_of(node: Any) -> Any:
+    """A graph of one node. Given a bare node, ONNX's evaluator would assume the newest opset."""
+    helper = require("onnx").helper
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
+    return helper.make_graph([node], node.op_type, inputs, outputs)
 
 
 def _bodies(node: Any) -> Iterator[Any]:

@@ -28,8 +28,9 @@ class Rnn(Layer):
 
     Without `return_sequences` the output is that of the last step that a row took. The keyword
     options are what Keras does otherwise: `flip_output` reverses the outputs in time, with
-    `repeat_masked` a masked step repeats the output before it (at the start, the initial h), and
-    `needs_mask` refuses a call that has neither mask nor lengths.
+    `repeat_masked` a masked step repeats the output before it (at the start, the initial h),
+    `ignore_mask` makes a layer of a stack take every step, and `needs_mask` refuses a call that
+    has neither mask nor lengths.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Rnn(Layer):
         *,
         flip_output: bool = False,
         repeat_masked: bool = False,
+        ignore_mask: bool = False,
         needs_mask: bool = False,
     ) -> None:
         self.cell = as_cell("cell", cell)
@@ -49,11 +51,12 @@ class Rnn(Layer):
         self.go_backwards = flag("go_backwards", go_backwards)
         self.flip_output = flag("flip_output", flip_output)
         self.repeat_masked = flag("repeat_masked", repeat_masked)
+        self.ignore_mask = flag("ignore_mask", ignore_mask)
         if repeat_masked and [h.shape for h in self.initial_state(1)[:1]] != [(1, cell.units)]:
             raise InvalidArguments("repeat_masked: expected a cell whose first state is its output")
 
     def _forward(self, x: Array, state: State, steps: Steps) -> tuple[Array, State]:
-        reverse = self.go_backwards
+        reverse, steps = self.go_backwards, steps.unmasked() if self.ignore_mask else steps
         y, final = steps.run(self.cell, steps.gather(x), state, reverse)
         if not self.return_sequences:
             return steps.last(y, reverse, state[0] if self.repeat_masked else None), final
@@ -72,7 +75,7 @@ class Rnn(Layer):
         return (self.go_backwards,)
 
     def _options(self) -> dict[str, Any]:
-        own = ("return_sequences", "go_backwards", "flip_output", "repeat_masked")
+        own = ("return_sequences", "go_backwards", "flip_output", "repeat_masked", "ignore_mask")
         return super()._options() | {name: getattr(self, name) for name in own}
 
     def _with_cells(self, cells: Sequence[AnyCell]) -> Self:
@@ -83,7 +86,8 @@ class Bidirectional(Layer):
     """Two cells over the same input, the second against time. Masked steps give 0.
 
     `merge` is "concat" (forward first), "sum", "mul", "ave", or None for a pair of outputs.
-    `repeat_masked` concerns only a row without any step: its last output is its initial h.
+    The keyword options are `Rnn`'s, but `repeat_masked` concerns only the last output of a row
+    without any step.
     """
 
     def __init__(
@@ -96,6 +100,7 @@ class Bidirectional(Layer):
         batch_first: bool | None = False,
         *,
         repeat_masked: bool = False,
+        ignore_mask: bool = False,
         needs_mask: bool = False,
     ) -> None:
         cells = as_cell("forward", forward), as_cell("backward", backward)
@@ -107,6 +112,7 @@ class Bidirectional(Layer):
         units = forward.units + (0 if merge in _MERGES else backward.units)
         super().__init__(cells, units, return_sequences, stateful, batch_first, needs_mask)
         self.merge, self.repeat_masked = merge, flag("repeat_masked", repeat_masked)
+        self.ignore_mask = flag("ignore_mask", ignore_mask)
         self._forward_states = len(forward.initial_state(1))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,6 +123,7 @@ class Bidirectional(Layer):
         return shared_engine(*self.cells)
 
     def _forward(self, x: Array, state: State, steps: Steps) -> tuple[Array, State]:
+        steps = steps.unmasked() if self.ignore_mask else steps
         x, cut, (forward, backward) = steps.gather(x), self._forward_states, self.cells
         if self._engine:
             extra = steps.extra if self._needs_attention else {}
@@ -142,7 +149,7 @@ class Bidirectional(Layer):
         return False, True
 
     def _options(self) -> dict[str, Any]:
-        own = ("merge", "return_sequences", "repeat_masked")
+        own = ("merge", "return_sequences", "repeat_masked", "ignore_mask")
         return super()._options() | {name: getattr(self, name) for name in own}
 
     def _with_cells(self, cells: Sequence[AnyCell]) -> Self:

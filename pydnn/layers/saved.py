@@ -104,7 +104,8 @@ def _build_cell(options: dict[str, Any], tensors: dict[str, Array], path: str) -
     arrays = {k.removeprefix(path): tensors.pop(k) for k in list(tensors) if k.startswith(path)}
     initial = [arrays.pop(name) for name in ("h", "c") if name in arrays]
     attr = options["attr"] and Attr(**options["attr"])
-    return Cell(**arrays, **options | {"attr": attr, "initial": initial or None})
+    options = options | arrays | {"attr": attr, "initial": initial or None}
+    return Cell(**options)
 
 
 def _checksum(text: str, tensors: dict[str, Array]) -> str:

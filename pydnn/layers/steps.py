@@ -27,7 +27,11 @@ class Steps:
             if (mask[1:] > mask[:-1]).any():
                 self._order = np.argsort(~mask, axis=0, kind="stable"), np.arange(mask.shape[1])
         self.lengths, self._mask = lengths, mask
+        self._attention = attention
         self.extra = {} if attention is None else {"attention": self.gather(attention)}
+
+    def unmasked(self) -> "Steps":
+        return Steps(attention=self._attention)
 
     def run(self, cell: AnyCell, x: Array, state: State, reverse: bool) -> tuple[Array, State]:
         """From gathered inputs to gathered outputs."""

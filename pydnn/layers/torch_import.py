@@ -117,7 +117,7 @@ class _Reader:
 
     def layers(self, activation: str) -> list[Layer]:
         layers: list[Layer] = []
-        is_bidirectional = self._has("weight_ih_l0_reverse")
+        is_bidirectional = self._has("weight_ih_l0_reverse") or self._has("weight_hh_l0_reverse")
         suffix = self._first
         while not layers or (self._first and self._has(f"weight_ih{suffix}")):
             cell = self._cell(suffix, layers[-1].units if layers else "C", activation)

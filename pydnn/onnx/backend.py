@@ -1,6 +1,6 @@
 """ONNX's backend interface. Recurrent nodes run on pydnn, all others on ONNX's own reference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,19 @@ from onnx.reference import ReferenceEvaluator
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.values import unknown
-from pydnn.layers.onnx_graph import Graph
+from pydnn.layers.onnx_graph import Graph, graph_of
 from pydnn.onnx.operators import OPERATORS
 
 
 class Prepared(base.BackendRep):
     """A model that is ready to run. It keeps its recurrent weights packed between runs."""
 
-    def __init__(
-        self, proto: Any, inputs: Sequence[str], outputs: Sequence[str], **kw: Any
-    ) -> None:
+    def __init__(self, graph: Graph) -> None:
         try:
-            self._evaluator = ReferenceEvaluator(proto, new_ops=OPERATORS, **kw)
+            self._evaluator = ReferenceEvaluator(graph.proto, graph.opsets, new_ops=OPERATORS)
         except NotImplementedError as error:
             raise Unimplemented(str(error).partition("\n")[0][:300]) from error
-        self._inputs, self._outputs = list(inputs), list(outputs)
+        self._inputs, self._outputs = list(graph.inputs), self._evaluator.output_names
         self._result = base.namedtupledict("Outputs", self._outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
@@ -60,9 +58,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
         cls._check("model", model, onnx.ModelProto, device)
-        graph = Graph.of(model)
-        outputs = [value.name for value in graph.proto.output]
-        return Prepared(graph.proto, list(graph.inputs), outputs, opsets=graph.opsets)
+        return Prepared(Graph.of(model))
 
     @classmethod
     def run_node(
@@ -75,8 +71,7 @@ class Backend(base.Backend):
     ) -> tuple[Array, ...]:
         cls._check("node", node, onnx.NodeProto, device)
         opsets = {"": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
-        sources, results = (list(filter(None, names)) for names in (node.input, node.output))
-        return Prepared(node, sources, results, opsets=opsets).run(inputs)
+        return Prepared(Graph(graph_of(node), opsets)).run(inputs)
 
     @classmethod
     def _check(cls, name: str, proto: object, kind: type, device: str) -> None:
