@@ -168,7 +168,7 @@ def routine(
     emit: Callable[Concatenate[str, Isa, P], None],
 ) -> Callable[Concatenate[Isa, P], Kernel]:
     """Like `kernel`, for a function with parameters of its own, which other code calls."""
-    return lambda isa, *spec, **_: _specialized(emit, isa, spec)
+    return _family(emit)
 
 
 def kernel(
@@ -180,7 +180,11 @@ def kernel(
             body(args := Arguments(*parameters), isa, *spec)  # type: ignore[call-arg]
         return args
 
-    return lambda isa, *spec, **_: _specialized(emit, isa, spec)
+    return _family(emit)
+
+
+def _family(emit: Callable[..., Arguments | None]) -> Callable[..., Kernel]:
+    return lambda isa, *spec: _specialized(emit, isa, spec)
 
 
 _specialized = functools.lru_cache(_KERNELS_IN_MEMORY)(Kernel)

@@ -35,8 +35,6 @@ class Precision:
     weights: ClassVar[DataType] = DataType.f32
     group: ClassVar[int] = 1
     sums: ClassVar[Type] = F32
-    spare_registers: ClassVar[int] = 0
-    """What a step needs beside sums, weights and operands."""
     pairs_columns: ClassVar[bool] = False
     """Whether a panel interleaves its two vectors lane by lane."""
 
@@ -65,7 +63,6 @@ class WidenedBf16(Precision):
     """One load serves both vectors: a shift gives the first, and a mask the second."""
 
     weights = DataType.bf16
-    spare_registers = 1
     pairs_columns = True
 
     def load(self, row: Pointer, half: int, lanes: int) -> Value:
@@ -100,7 +97,6 @@ class WidenedInt8(Precision):
     weights = DataType.s8
     group = 2
     sums = I32
-    spare_registers = 1
 
     def operand(self, data: DataType) -> Format:
         return Format(data, I16)

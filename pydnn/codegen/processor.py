@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from pydnn.codegen import ir
 from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import I32, I64, Value, constant, intrinsic
+from pydnn.codegen.values import I32, I64, Value, constant, instruction, intrinsic
 
 _X86_EXCEPTIONS_MASKED = 0x1F80
 _X86_DENORMALS_ARE_ZERO = 0x8040
+_X86_VECTORS = {16: ("sse2", "xmm"), 32: ("avx2", "ymm"), 64: ("avx512f", "zmm")}
 _ARM_FLUSH_TO_ZERO = 1 << 24
 
 
@@ -18,6 +19,23 @@ def pause() -> None:
         _effect("llvm.x86.sse2.pause")
     elif ir.target().is_arm:
         _effect("llvm.aarch64.isb", constant(15, I32))
+
+
+def pinned(vector: Value, register: int) -> Value:
+    """The same vector, finished and in this register before anything that follows is begun.
+
+    The core reorders and renames by itself. When LLVM does so too, in a loop that needs every
+    register, it spills. An empty assembly statement is what it will not move things across.
+    """
+    target, size = ir.target(), vector.type.size
+    if target.is_arm and size == 16:
+        name = f"v{register}"
+    elif size in _X86_VECTORS and target.has(_X86_VECTORS[size][0]):
+        name = f"{_X86_VECTORS[size][1]}{register}"
+    else:
+        return vector
+    statement = f'asm sideeffect "", "={{{name}}},0"({vector})'
+    return instruction(vector.type, f"call {vector.type} {statement}")
 
 
 @contextlib.contextmanager

@@ -20,7 +20,9 @@ from pydnn.codegen.isa import Geometry, Isa
 from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Count, Kernel, routine
 from pydnn.codegen.pointers import Pointer
 from pydnn.codegen.precision import Precision
+from pydnn.codegen.processor import pinned
 from pydnn.codegen.values import I8, I64, Int, Value, constant, select
+from pydnn.core.arithmetic import ceil_div
 
 PANEL = 2
 """Vectors per panel."""
@@ -119,7 +121,7 @@ def multiply(name: str, isa: Isa, precision: Precision) -> None:
     for rows in heights:
         with function(f"tile_{rows}_rows", 5) as (vectors, operand, panel, sums, block):
             done, words = Variable(0), Pointer.at(block)
-            for width in _widths(rows, isa.geometry, precision):
+            for width in _widths(rows):
                 with loop(done.value, vectors - (width - 1), width) as vector:
                     weights = Pointer.at(panel + vector // PANEL * words[_Field.PANEL_PITCH], I8)
                     out = Pointer.at(sums, precision.sums) + vector * isa.lanes
@@ -131,11 +133,9 @@ def multiply(name: str, isa: Isa, precision: Precision) -> None:
                 call(f"tile_{rows}_rows", *rest)
 
 
-def _widths(rows: int, geometry: Geometry, precision: Precision) -> list[int]:
-    """The shorter side of a tile stays in registers, while the longer passes through one."""
-    room = geometry.registers - 1 - precision.spare_registers
-    wide = [w for w in (8, 4) if rows * w + min(rows, w) <= room and rows * w < 2 * _SUMS_IN_FLIGHT]
-    return [*wide, PANEL, 1]
+def _widths(rows: int) -> list[int]:
+    """In vectors, widest first. Wider than a panel is only for rows too few to fill the pipeline."""
+    return [width for width in (8, 4) if rows * width <= _SUMS_IN_FLIGHT] + [PANEL, 1]
 
 
 def _tile(
@@ -151,7 +151,8 @@ def _tile(
     lanes, row_size = isa.lanes, panel_row_size(isa.geometry, precision)
     depth, zero = block[_Field.DEPTH], constant(0, precision.sums.vector(lanes))
     # A small tile keeps several sets of sums, for alternate k, lest it wait on its own results.
-    sets = max(1, min(_UNROLL, _SUMS_IN_FLIGHT // (rows * width)))
+    sets = min(_UNROLL, ceil_div(_SUMS_IN_FLIGHT, rows * width))
+    is_roomy = min(rows, width) == 1 and precision.sums.is_float
     sums = [[[Variable(zero) for _ in range(width)] for _ in range(rows)] for _ in range(sets)]
 
     with loop(block[_Field.SEGMENTS]) as segment:
@@ -160,7 +161,7 @@ def _tile(
         first = weights + segment * depth * row_size
         panels = [first + block[_Field.PANEL_PITCH] * p for p in range((width + 1) // PANEL)]
 
-        def step(k: Value, ahead: int) -> None:
+        def step(k: Value, ahead: int, pins: bool) -> None:
             def left(i: int) -> Value:
                 return (lefts[i] + k + ahead).load().splat(lanes)
 
@@ -170,8 +171,13 @@ def _tile(
 
             def add(i: int, j: int, a: Value, b: Value) -> None:
                 total = sums[ahead % sets][i][j]
-                total.value = precision.multiply_add(total.value, a, b)
+                new, register = (
+                    precision.multiply_add(total.value, a, b),
+                    (ahead % sets * rows + i) * width + j,
+                )
+                total.value = pinned(new, register) if pins else new
 
+            # The shorter side stays in registers, while the longer passes through one.
             if rows >= width:
                 held = [right(j) for j in range(width)]
                 for i in range(rows):
@@ -188,9 +194,9 @@ def _tile(
         unrolled = depth & -_UNROLL
         with loop(0, unrolled, _UNROLL) as k:
             for ahead in range(_UNROLL):
-                step(k, ahead)
+                step(k, ahead, pins=not is_roomy)
         with loop(unrolled, depth) as k:
-            step(k, 0)
+            step(k, 0, pins=True)
 
     pitch = block[_Field.SUMS_PITCH]
     for i in range(rows):

@@ -181,7 +181,7 @@ def as_array(name: str, tensor: object) -> Array:
             f"{name}: expected a NumPy array or a DLPack tensor, got {type(tensor).__name__}"
         )
     try:
-        return np.from_dlpack(tensor)  # type: ignore[arg-type]
+        return np.from_dlpack(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"{name}: NumPy cannot view this tensor: {error}") from error
 

@@ -1,9 +1,8 @@
 """Checks that turn what a user passed into a plain value, or into an error that names it."""
 
+import contextlib
 import difflib
 import enum
-import math
-import numbers
 from collections.abc import Iterable
 from typing import Self
 
@@ -46,10 +45,10 @@ def real(name: str, value: object) -> float:
     """A number that is finite in f32, where the kernels will hold it."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) < math.inf else math.inf
-        if abs(number) <= _LARGEST_F32:
-            return number
+    if isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if abs(number := float(value)) <= _LARGEST_F32:
+                return number
     raise InvalidArguments(f"{name}: expected a finite number, got {value!r}")
 
 

@@ -259,8 +259,9 @@ class RnnDesc:
         for name, md in self.tensors.items():
             if md.dims != expected[name]:
                 raise InvalidArguments(f"{name}: expected shape {expected[name]}, got {md.dims}")
-            types = (self.c_dtype,) if name == "dst_iter_c" and self.src_iter_c else None
-            if md.dtype not in (types := types or allowed_types(name, self.dtype)):
+            follows_src = name == "dst_iter_c" and self.src_iter_c
+            types = (self.c_dtype,) if follows_src else allowed_types(name, self.dtype)
+            if md.dtype not in types:
                 raise InvalidArguments(
                     f"{name}: expected type {' or '.join(types)} with {self.dtype} data, "
                     f"got {md.dtype}"

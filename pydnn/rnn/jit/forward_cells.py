@@ -161,6 +161,7 @@ def fold_shift(args: Arguments, isa: Isa) -> None:
     """Σ (q − shift)·w = Σ q·w − shift·Σ w. Move the last term into one row of the bias."""
     bias, steps = args.pointer("bias", F32), args.pointer("steps", F32)
     column_sums, gates, lanes = args.pointer("column_sums", I32), args.integer("gates"), isa.lanes
-    with loop(*args.words("units", 2), lanes) as unit:
+    first, stop = args.words("units", 2)
+    with loop(first, stop, lanes) as unit:
         excess = (column_sums + unit * gates).load(lanes).to(F32) * args.real("shift")
         (bias + unit).store(fma(-excess, (steps + unit).load(lanes), (bias + unit).load(lanes)))

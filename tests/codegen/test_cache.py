@@ -1,0 +1,100 @@
+import errno
+import os
+import stat
+
+import pytest
+
+from pydnn.codegen import cache, compiler
+from pydnn.codegen.isa import current_isa
+from pydnn.codegen.peak import _multiply_adds
+from tests.support.targets import ISAS
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYDNN_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Load a kernel as a new process would, and give how many compilations there have been."""
+    done, compile = [], compiler.object_code
+    monkeypatch.setattr(compiler, "object_code", lambda *args: done.append(1) or compile(*args))
+
+    def load(isa=None):
+        assert _multiply_adds(current_isa()).for_isa(isa or current_isa()).address
+        return len(done)
+
+    return load
+
+
+def entries():
+    return sorted(cache.folder().iterdir())
+
+
+def test_a_kernel_is_compiled_once_and_kept_private(compilations):
+    assert [compilations(), compilations()] == [1, 1]
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (cache.folder(), *entries())] == [0o700, 0o600]
+
+
+def test_the_key_holds_the_source_llvm_and_the_processor(compilations, monkeypatch):
+    compilations()
+    monkeypatch.setattr("pydnn.codegen.kernel._source_digest", lambda home: "edited")
+    assert compilations() == 2
+    monkeypatch.setattr(compiler, "llvm_version", lambda: "newer")
+    assert compilations() == 3
+    if current_isa().target.is_x86:
+        assert compilations(ISAS["skylake"]) == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:-1], lambda b: b + b"\0", lambda b: b[:900] + b"?!" + b[902:]],
+    ids=["empty", "truncated", "longer", "altered"],
+)
+def test_a_damaged_entry_is_rebuilt(compilations, damage):
+    compilations()
+    (entry,) = entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compilations(), compilations()] == [2, 2]
+
+
+def test_an_entry_under_another_name_is_not_used():
+    cache.write("one", b"code")
+    entries()[0].rename(cache._path("other"))
+    assert cache.read("other") is None
+
+
+@pytest.mark.parametrize("what", ["folder", "entry"])
+def test_what_others_can_write_is_not_trusted(what):
+    cache.write("key", b"code")
+    assert cache.read("key") == b"code"
+    (cache.folder() if what == "folder" else entries()[0]).chmod(0o777)
+    assert cache.read("key") is None
+
+
+def test_what_another_user_owns_is_not_trusted(monkeypatch):
+    cache.write("key", b"code")
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.read("key") is None
+
+
+def test_a_full_disk_leaves_nothing_behind(compilations, monkeypatch):
+    def full(*paths):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert [compilations(), compilations(), entries()] == [1, 2, []]
+
+
+def test_a_home_that_cannot_be_written_works(compilations, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # not even root can make a folder in it
+    monkeypatch.setenv("PYDNN_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert [compilations(), compilations()] == [1, 2]
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 8)
+    for number in range(50):
+        cache.write(str(number), b"code")
+    assert 6 <= len(entries()) <= 8

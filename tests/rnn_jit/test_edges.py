@@ -1,0 +1,113 @@
+"""Sizes around every edge of the tile, in every geometry and every way to share the work."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import pydnn
+from pydnn.codegen import compiler
+from pydnn.codegen.isa import forced
+from pydnn.codegen.tile import tile_rows
+from pydnn.rnn.jit import crew
+from pydnn.rnn.jit.partition import Partition
+from pydnn.testing.data import generate
+from pydnn.testing.oracle import Oracle
+from tests.support.guarded import GEOMETRIES, Fenced, guarded
+
+CELLS = {
+    "vanilla_rnn": {},
+    "lstm": {"with_peephole": True, "with_projection": True},
+    "augru": {},
+    "lbr_gru": {},
+}
+
+
+def run_guarded(pd, args, at_start):
+    """Inputs lie against a guard page, and outputs between sentinels."""
+    inputs = {name: guarded(array, at_start=at_start) for name, array in args.items()}
+    inputs |= {"workspace": args["workspace"]} if "workspace" in args else {}
+    names = [name for name in pd.outputs if name != "workspace"]
+    fenced = {name: Fenced(pd.md(name).dims, pd.md(name).dtype.numpy) for name in names}
+    results = pd.create().execute(**inputs, **{name: f.array for name, f in fenced.items()})
+    assert all(fence.is_intact() for fence in fenced.values())
+    return results
+
+
+def check(desc, at_start=False):
+    inputs, diff_dst, attr = data = generate(desc)
+    trains = desc.dtype.is_float
+    fwd = pydnn.rnn_fwd_pd(desc, "forward_training" if trains else "forward_inference", attr, "jit")
+    out = run_guarded(fwd, inputs, at_start)
+    oracle = Oracle(desc, data, out.get("workspace"))
+    rows = oracle.check_outputs(out)
+    if trains:
+        bwd = pydnn.rnn_bwd_pd(fwd, diff_weights_overwrite=True, impl="jit")
+        rows += oracle.check_gradients(run_guarded(bwd, inputs | out | diff_dst, at_start))
+    assert all(row.ok for row in rows), (desc.sizes, [row for row in rows if not row.ok])
+
+
+def describe(cell, units, **sizes):
+    hidden = {"DHC": units + 3} if cell == "lstm" else {}
+    return pydnn.RnnDesc.from_sizes(cell, DIC=units, **hidden, **CELLS[cell], **sizes)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("geometry", ["avx512", "avx2", "generic"])
+def test_around_the_tile(geometry, cell):
+    with forced(GEOMETRIES[geometry]) as isa:
+        lanes, rows = isa.lanes, tile_rows(isa.geometry)
+        widths = [1, *(n * lanes + more for n in (1, 2, 3) for more in (-1, 0, 1)), 11 * lanes + 2]
+        batches = [1, 2, 3, rows - 1, rows, rows + 1, 2 * rows + 1]
+        for index, (units, MB) in enumerate(itertools.product(widths, batches)):
+            SLC = widths[index % len(widths)]
+            check(describe(cell, units, T=2, MB=MB, SLC=SLC), at_start=index % 4 == 0)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "u8", "s8"])
+@pytest.mark.parametrize("geometry", ["avx512_dot", "avx2", "generic"])
+def test_narrow_types_around_the_tile(geometry, dtype):
+    with forced(GEOMETRIES[geometry]) as isa:
+        for units, MB in itertools.product(
+            (1, isa.lanes + 1, 2 * isa.lanes, 5 * isa.lanes - 1), (1, 9)
+        ):
+            check(describe("augru", units, T=3, MB=MB, SLC=units + 2, dtype=dtype))
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize("cell", CELLS)
+def test_every_way_to_share_the_work(cell, is_ragged, monkeypatch):
+    monkeypatch.setattr("pydnn.core.settings._chosen_threads", 5)
+    monkeypatch.setattr(crew, "chunk_steps", lambda *_: 4)
+    for way, direction in zip(
+        [(2, 1, 1, 1), (1, 3, 1, 2), (1, 1, 2, 1), (1, 1, 5, 2), (2, 2, 3, 2)],
+        ["concat", "sum", "right2left", "left2right", "concat"],
+        strict=True,
+    ):
+
+        def partition(work, directions, *_, way=way):
+            return Partition(min(way[0], directions), *way[1:])
+
+        monkeypatch.setattr(crew, "partition", partition)
+        check(
+            describe(cell, 50, T=9, MB=13, SLC=50, L=2, direction=direction, with_lengths=is_ragged)
+        )
+
+
+def test_inference_scratch_does_not_grow_with_time():
+    def scratch(T):
+        desc = pydnn.RnnDesc.from_sizes("gru", T=T, MB=4, SLC=40, DIC=96, direction="sum")
+        return pydnn.rnn_fwd_pd(desc).scratchpad_size
+
+    assert 0 < scratch(1000) == scratch(1_000_000)
+
+
+def test_new_sizes_compile_nothing(monkeypatch):
+    def run(T, MB, DIC):
+        desc = pydnn.RnnDesc.from_sizes("lstm", T=T, MB=MB, SLC=9, DIC=DIC)
+        return pydnn.rnn_fwd_pd(desc).create().execute(**generate(desc).inputs)["dst_layer"]
+
+    run(50, 64, 128)
+    monkeypatch.setattr(compiler, "link", None)
+    for sizes in ((1, 1, 5), (300, 7, 33), (2, 200, 150)):
+        assert np.isfinite(run(*sizes)).all()
