@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -43,7 +44,7 @@ def _run_chunks(
 ) -> Generator[tuple[Task, Result], None, list[Task]]:
     """Returns the tasks that were in flight when a process died, if one did."""
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(jobs, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    pool = ProcessPoolExecutor(jobs, context, _start_job)
     taken: collections.deque[Sequence[Task]] = collections.deque()
     futures: collections.deque[Future[list[Result]]] = collections.deque()
     try:
@@ -60,6 +61,18 @@ def _run_chunks(
         return [task for chunk in taken for task in chunk]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _start_job() -> None:
+    """The parent handles an interrupt. If it is killed, nothing else would end this process."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _work(chunk: Iterable[Task], jobs: int) -> list[Result]:

@@ -106,7 +106,7 @@ def _run(task: Task, result: Result, memory: float, race: Racer | None) -> None:
 def _choose(task: Task) -> tuple[str | None, Case]:
     """The first implementation that --impl and --skip-impl let through."""
     wanted, unwanted = task.settings.impl or ("",), task.settings.skip_impl or ()
-    passed_over = {}
+    passed_over: dict[str, None] = {}
     for impl in (None, *task.problem.families):
         try:
             case = task.problem.case(impl)

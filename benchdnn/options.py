@@ -17,7 +17,8 @@ class UsageError(Exception):
 
 def quoted(text: str) -> str:
     """A user's text for a message: on one line, and short."""
-    return repr(text if len(text) <= 80 else f"{text[:50]}...{text[-20:]}")
+    escaped = repr(text)
+    return escaped if len(escaped) <= 100 else f"{escaped[:60]}...{escaped[-30:]}"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -46,6 +46,7 @@ class Contestant:
             env=variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            process_group=0,  # if we are killed, the system ends a paused, orphaned group
         )
 
     @property
@@ -77,12 +78,11 @@ class Contestant:
 def serve() -> None:
     """Answer each request on standard input with a `Turn`."""
     who, threads = sys.argv[2], int(sys.argv[3])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     warnings.simplefilter("ignore")  # a peer's advice to its own users
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints stays out of the answers
     index, entry = -1, None
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         task, impl, seconds = pickle.load(sys.stdin.buffer)
         try:
             samples = {}

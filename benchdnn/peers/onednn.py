@@ -80,7 +80,7 @@ class Session:
 
     def bind(self, pd: c_void_p, memories: Mapping[int, Memory]) -> Callable[[], None]:
         primitive = self.create("primitive_create", pd)
-        args = (_Argument * len(memories))(*((i, m.handle) for i, m in memories.items()))
+        args = (_Argument * len(memories))(*(_Argument(i, m.handle) for i, m in memories.items()))
         return functools.partial(
             call, "primitive_execute", primitive, self._stream, len(args), args
         )

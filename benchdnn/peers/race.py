@@ -98,10 +98,10 @@ def _typical(turns: Sequence[Turn]) -> float:
 
 
 def _disagreements(ours: Turn, theirs: Turn, tolerance: float) -> Iterator[str]:
-    if not theirs.samples:
-        yield "its outputs: it gave none"
-    for name, got in theirs.samples.items():
-        want = ours.samples[name]
+    if not (shared := [name for name in ours.samples if name in theirs.samples]):
+        yield "the outputs: they have none in common"
+    for name in shared:
+        got, want = theirs.samples[name], ours.samples[name]
         if got.shape != want.shape:
             yield f"the size of {name}"
             continue

@@ -103,6 +103,7 @@ MISTAKES = {
     "--rnn --activations=tanh:1 sic4": "at most 0 parameters",
     "--rnn --types=bais:f32 sic4": "did you mean bias?",
     "--rnn --strides=bias:1xx sic4": "whole number",
+    "--rnn sic4" + "\udcff" * 80: "with a number",
     "--rnn t3": "expected a problem with sic",
     "--rnn sic0": "sic: expected at least 1",
     "--rnn l0sic1": "l: expected at least 1",

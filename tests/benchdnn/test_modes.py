@@ -144,3 +144,12 @@ def test_an_interrupt_ends_quietly(count):
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         assert (child.communicate(timeout=60)[1], child.returncode) == (b"", 130)
+
+
+def test_jobs_end_when_the_command_is_killed():
+    command = [*COMMAND, "--rnn", "--jobs=2", "--mode=L", "--repeats-per-prb=999999", "sic4"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        child.stdout.readline()
+        child.kill()
+        child.communicate(timeout=60)  # the pipe stays open while any job lives
+        assert child.returncode == -signal.SIGKILL

@@ -117,7 +117,8 @@ def test_each_framework_solves_the_same_problem(peer, monkeypatch):
         case.create()
         ours, theirs = case.entry().results(), rnn.peers[peer](rnn, threads).results()
         assert ("diff_src_layer" if "BWD" in task.repro else "dst_layer") in theirs
-        for name, got in theirs.items():
+        for name in theirs.keys() & ours.keys() | {"dst_layer"}:
+            got = theirs[name]
             want = ours[name].astype(np.float64).ravel()
             assert abs(got.ravel() - want).max() <= rnn.race_tolerance() * abs(want).max(), (
                 task.repro

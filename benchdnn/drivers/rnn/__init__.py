@@ -98,8 +98,8 @@ class Rnn(Problem[tuple[Sizes, str]]):
         prop = repro.PROPS[values["prop"]]
         if prop is not Prop.forward_inference and not desc.dtype.is_float:
             raise Skip(UNSUPPORTED, "8-bit problems are for inference only")
-        per_channel = (values[name] == "per_oc" for name in ("scaling", "scaling-proj"))
-        attr = fitting_attr(desc, *per_channel, fpmath=values["attr-fpmath"])
+        gates, projection = (values[name] == "per_oc" for name in ("scaling", "scaling-proj"))
+        attr = fitting_attr(desc, gates, projection, values["attr-fpmath"])
         return RnnProblem(desc, prop, attr, prop is Prop.backward and values["flags"] == "O")
 
     def ops(self) -> int:

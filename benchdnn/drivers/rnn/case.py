@@ -16,6 +16,7 @@ from pydnn.rnn.problem import RnnProblem
 from pydnn.rnn.tensors import MATRICES, WEIGHTS
 from pydnn.testing.data import Data
 from pydnn.testing.oracle import Oracle
+from pydnn.testing.path import kinks_of
 from pydnn.testing.report import Row
 from pydnn.testing.tolerance import largest
 
@@ -113,7 +114,10 @@ class BackwardCase(ForwardCase):
         def train() -> Arrays:
             return forward() | backward()
 
-        return Entry(train, train)
+        # A peer's ReLU input may round across zero, and both gradients are then right.
+        desc = self._problem.desc
+        has_kinks = any(kinks_of(desc, gate) for gate in range(len(desc.functions)))
+        return Entry(train, forward if has_kinks else train)
 
     def _backward_inputs(self, outputs: Arrays) -> dict[str, Any]:
         return {**self._inputs(self._bwd_pd), **outputs, **self._data.diff_dst}
@@ -142,8 +146,8 @@ def _poisoned_outputs(pd: RnnPrimitiveDesc) -> dict[str, Array]:
 def _verdict(rows: Iterable[Row], oracle: Oracle, outputs: Arrays) -> Verdict:
     verdict = judge(rows)
     for name, array in outputs.items():
-        is_padded = name != "workspace" and array.base is not None
-        if is_padded and np.count_nonzero(array.base) > np.count_nonzero(array):
+        whole = None if name == "workspace" else array.base
+        if whole is not None and np.count_nonzero(whole) > np.count_nonzero(array):
             verdict.failures.append(f"{name}: the padding between its rows was written")
     want = oracle.outputs["dst_layer"]
     if (count := np.count_nonzero(want)) < _FEWEST_NONZERO * want.size:

@@ -108,7 +108,8 @@ def torch_entry(problem: RnnProblem, inputs: Arrays, threads: int) -> Entry:
     dy = tensor(inputs["diff_dst_layer"]) if problem.prop is Prop.backward else None
 
     def run() -> dict[str, Any]:
-        ys, ends = [], []
+        ys: list[Any] = []
+        ends: list[Any] = []
         for module, state, is_reversed in chains:
             y, end = module(x.flip(0) if is_reversed else x, state)
             ys.append(y.flip(0) if is_reversed else y)

@@ -56,7 +56,7 @@ def _with_zeros(problem: RnnProblem, inputs: Arrays, threads: int, names: list[s
     types = {"bias": desc.real_dtype, "src_iter": desc.dtype, "src_iter_c": desc.c_dtype}
     zeros = {name: np.zeros(dims[name], types[name].numpy) for name in names}
     functions = {name: getattr(desc, name) for name in ("direction", "activation", "alpha")}
-    whole = replace(problem, desc=RnnDesc(desc.cell, **functions, **(desc.tensors | zeros)))
+    whole = replace(problem, desc=RnnDesc(desc.cell, **(functions | desc.tensors | zeros)))
     run, results, note = entry(whole, {**inputs, **zeros}, threads)
     extra = {f"diff_{name}" for name in names}
     return Entry(run, lambda: {n: x for n, x in results().items() if n not in extra}, note)
@@ -132,7 +132,7 @@ class _Pass:
         if forward:
             indices |= {f"diff_{name}": index + _DIFF for name, index in indices.items()}
         mds = [session.describe(self._dims(n), types[n]) if n in types else None for n in indices]
-        args = [_DIRECTIONS[desc.direction], *mds, _OVERWRITE if forward else 0]
+        args: list[object] = [_DIRECTIONS[desc.direction], *mds, _OVERWRITE if forward else 0]
         if desc.cell is CellKind.vanilla_rnn:
             args = [_ACTIVATIONS[desc.activation], *args, c_float(desc.alpha), c_float(0)]
         hint = [forward.pd] if forward else []

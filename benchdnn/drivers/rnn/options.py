@@ -39,7 +39,7 @@ def _numbers(text: str) -> tuple[float, ...]:
 def _activations(text: str) -> tuple[Activation, ...]:
     entries = [entry.split(":") for entry in text.split("+")]
     try:
-        return tuple(Activation.parse((name[:80], *map(real, rest))) for name, *rest in entries)
+        return tuple(Activation.parse((name[:30], *map(real, rest))) for name, *rest in entries)
     except pydnn.InvalidArguments as error:
         raise UsageError(str(error).removeprefix("activations: ")) from None
 
@@ -139,7 +139,7 @@ def descriptor(sizes: Sizes, values: Mapping[str, Any]) -> pydnn.RnnDesc:
     presence = {name.replace("-", "_"): values[name] for name in values if name.startswith("with-")}
     dense = pydnn.RnnDesc.from_sizes(cell, **sizes._asdict(), **presence, **functions)
     tensors = {name: _tensor(name, md.dims, values) for name, md in dense.tensors.items()}
-    return pydnn.RnnDesc(cell, **functions, **tensors)
+    return pydnn.RnnDesc(cell, **(functions | tensors))
 
 
 def _tensor(name: str, dims: tuple[int, ...], values: Mapping[str, Any]) -> pydnn.MemoryDesc:
