@@ -151,7 +151,7 @@ def _tile(
     lanes, row_size = isa.lanes, panel_row_size(isa.geometry, precision)
     depth, zero = block[_Field.DEPTH], constant(0, precision.sums.vector(lanes))
     # A small tile keeps several sets of sums, for alternate k, lest it wait on its own results.
-    sets = min(_UNROLL, ceil_div(_SUMS_IN_FLIGHT, rows * width))
+    sets = min(_UNROLL, ceil_div(_SUMS_IN_FLIGHT, rows * max(width, PANEL)))
     is_roomy = min(rows, width) == 1 and precision.sums.is_float
     sums = [[[Variable(zero) for _ in range(width)] for _ in range(rows)] for _ in range(sets)]
 

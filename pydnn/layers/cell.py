@@ -154,14 +154,16 @@ class Cell:
 
     def astype(self, dtype: Any, attr: Attr | None = None) -> "Cell":
         """This cell in another precision. The 8-bit ones need the scales in `attr`."""
-        options: dict[str, Any] = self.options | {"dtype": dtype, "attr": attr}
-        return Cell(**options | real_weights(self))
+        arguments = self.options
+        arguments.update(real_weights(self), dtype=dtype, attr=attr)
+        return Cell(**arguments)
 
     def __repr__(self) -> str:
         return f"<Cell {self.kind} {self.dtype}, {self.feature_size} -> {self.units}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Cell, **self.options | self._weights), ()
+        arguments: dict[str, Any] = {**self.options, **self._weights}
+        return functools.partial(Cell, **arguments), ()
 
     @functools.cached_property
     def _engine(self) -> Engine:

@@ -63,7 +63,7 @@ class RecurrentNode:
         """A time-major layer. `initial` may hold a [D, H] start for initial_h and initial_c."""
         D, G, given = self.D, self.kind.gates, self._attributes
         R = shaped(f"{self.name}: R", weights["R"], D, "G·H", "H")
-        H: int = given.get("hidden_size", R.shape[2])
+        H = int(given.get("hidden_size") or R.shape[2])
         sizes: dict[str, tuple[int | str, ...]] = {
             "W": (G * H, "C"), "R": (G * H, H), "B": (2 * G * H,), "P": (3 * H,),
         }  # fmt: skip

@@ -4,7 +4,8 @@ problems        what each of the three computes, and its tensors
 matrix          a sparse matrix, whatever form it came in
 ref             all three in NumPy
 packing         the order in which kernels read a sparse matrix
-kernels, jit    the generated code, and the programs that call it
+kernels, jit    the generated code, and the two primitives' programs
+    schedule        the generator's program
 pd, generator   what users call
 """
 

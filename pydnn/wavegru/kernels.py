@@ -80,19 +80,19 @@ def gates(
 def product(args: Arguments, isa: Isa, form: Form, relu: bool) -> None:
     """dst = matrix·src + bias, for a range of row groups.
 
-    Every `bias_steps` steps the bias moves on by `bias_pitch` bytes. Odd steps take the strips
-    in reverse, and so begin with the weights that the step before left in the cache.
+    Every `bias_steps` steps the bias moves on by `bias_pitch` bytes; the step is `ahead` of the
+    program's. Going `backwards` meets first the weights that a pass before left in the cache.
     """
     values, starts = args.pointer("values", F32), args.pointer("starts")
     columns, src, dst = args.pointer("columns", I32), *map(args.pointer, ("src", "dst"), (F32, F32))
-    frame = args.step // args.integer("bias_steps")
+    frame = (args.step + args.integer("ahead")) // args.integer("bias_steps")
     bias = args.pointer("bias", F32).plus_bytes(frame * args.integer("bias_pitch"))
-    (first, stop), rows = args.words("groups", 2), args.integer("rows")
+    (first, stop, backwards), rows = args.words("groups", 3), args.integer("rows")
     lanes, sums = min(form.height, isa.lanes), Pointer.on_stack(F32, form.height)
 
     with loop(first, stop) as group:
-        if form.is_strip:
-            group = select((args.step & 1) > 0, first + stop - 1 - group, group)
+        if form.is_strip:  # a row of blocks is too short a stream to be read out of turn
+            group = select(backwards > 0, first + stop - 1 - group, group)
         begin = starts[group]
         weights, pieces = values + begin * (form.height * form.width), starts[group + 1] - begin
         if form.is_strip:
@@ -149,8 +149,9 @@ def draw(args: Arguments, isa: Isa) -> None:
     logits, heads, hidden, feedback = (
         args.pointer(name, F32) for name in ("logits", "heads", "hidden", "feedback")
     )
-    uniforms = args.pointer("uniforms", F32) + args.step * bands * 2
-    samples = args.pointer("samples", I16) + args.step * bands
+    step = args.step + args.integer("ahead")
+    uniforms = args.pointer("uniforms", F32) + step * bands * 2
+    samples = args.pointer("samples", I16) + step * bands
     lanes = isa.lanes
 
     for band, together, count in spans(0, bands, BANDS_AT_ONCE):

@@ -15,6 +15,7 @@ from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros
 from pydnn.wavegru.matrix import Matrix
+from pydnn.wavegru.problems import Product
 
 BLOCK = 4
 STRIP_VECTORS = 8, 4, 2, 1
@@ -41,9 +42,12 @@ class PackedMatrix(NamedTuple):
     """i64 [groups + 1]: the first piece of each group of rows."""
     columns: Array
     """i32: the first column of each strip, or of each block."""
+    bias: Array
+    relu: bool
 
 
-def pack(matrix: Matrix, lanes: int) -> PackedMatrix:
+def pack(product: Product, lanes: int) -> PackedMatrix:
+    matrix = product.matrix
     forms = [Form(vectors * lanes, 1, True) for vectors in STRIP_VECTORS]
     forms += [Form(side, side, False) for side in (BLOCK, 1) if side <= matrix.shape[1]]
     places = ((form, *_place(matrix, form)) for form in forms)
@@ -53,7 +57,8 @@ def pack(matrix: Matrix, lanes: int) -> PackedMatrix:
     shape = int(starts[-1]), form.height, form.width
     values = aligned_zeros(int(np.prod(shape)), np.float32).reshape(shape)
     values[pieces, matrix.rows % form.height, offsets] = matrix.values
-    return PackedMatrix(form, values, starts.astype(np.int64), columns.astype(np.int32))
+    indices = starts.astype(np.int64), columns.astype(np.int32)
+    return PackedMatrix(form, values, *indices, product.bias, product.relu)
 
 
 def _cost(form: Form) -> float:

@@ -9,10 +9,11 @@ from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.primitive import Outputs, Primitive, PrimitiveDesc, choose
 from pydnn.core.values import flag, integer, unknown
-from pydnn.wavegru.jit import JitGates, JitGeneration, JitProduct
+from pydnn.wavegru.jit import JitGates, JitProduct
 from pydnn.wavegru.matrix import MAX_SIDE, Matrix, as_bias
 from pydnn.wavegru.problems import Gates, Generation, Product
 from pydnn.wavegru.ref import RefGates, RefGeneration, RefProduct
+from pydnn.wavegru.schedule import JitGeneration
 
 
 class GatesPrimitive(Primitive):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import pydnn
-from pydnn.codegen.isa import AVX2, AVX512, GENERIC, Isa, Target, forced
+from pydnn.codegen.isa import AVX2, AVX512, GENERIC, forced
 from pydnn.fixed import Cell
 from pydnn.fixed.cell import RunPrimitiveDesc
 from pydnn.fixed.formats import Kind
@@ -16,6 +16,7 @@ from pydnn.fixed.problem import Parameters, Run
 from pydnn.layers import Rnn
 from tests.support.fixed_cells import KINDS, cell_arguments, codes, random_state
 from tests.support.guarded import Fenced, guarded
+from tests.support.targets import ISAS
 
 geometries = pytest.mark.parametrize("geometry", [AVX512, AVX2, GENERIC], ids=lambda g: g.name)
 kinds = pytest.mark.parametrize("kind", KINDS)
@@ -109,14 +110,7 @@ def test_sums_at_the_edge_of_32_bits():
 
 
 @kinds
-@pytest.mark.parametrize(
-    "target",
-    [
-        Target("x86_64-linux-gnu", "x86-64", "+sse2"),
-        Target("aarch64-linux-gnu", "generic", "+neon"),
-    ],
-    ids=["sse2", "neon"],
-)
-def test_compiles_for_other_machines_without_a_library(kind, target):
-    assembly = sequences(Isa(GENERIC, target), Kind(kind), True).assembly()
+@pytest.mark.parametrize("name", ["sse2", "neon", "zen5"])
+def test_compiles_for_other_machines_without_a_library(kind, name):
+    assembly = sequences(ISAS[name], Kind(kind), True).assembly()
     assert "ret" in assembly and "@PLT" not in assembly and "\tbl\t" not in assembly

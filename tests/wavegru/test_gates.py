@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydnn import InvalidArguments
 from pydnn.codegen.isa import AVX2, AVX512, GENERIC, forced
 from pydnn.wavegru import gru_gates_pd
+from pydnn.wavegru.jit import GATE_VECTORS
 from tests.support.guarded import Fenced, guarded
 
 FILES = sorted((Path(__file__).parents[1] / "data" / "wavegru").glob("*.npz"))
@@ -88,7 +89,7 @@ def test_fixed_point_rounds_ties_away_from_zero(impl):
 @pytest.mark.parametrize("geometry", [AVX512, AVX2, GENERIC], ids=lambda g: g.name)
 @pytest.mark.parametrize("mode", [(0, False, "f32"), (3, True, "f32"), (3, True, "s16")])
 def test_vector_edges_between_guard_pages(geometry, mode):
-    L = geometry.lanes
+    L = GATE_VECTORS * geometry.lanes
     with forced(geometry):
         for N in (1, L - 1, L, L + 1, 3 * L + 2):
             assert_agrees_with_ref((N, *mode), guarded)

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pydnn
-from pydnn.codegen.isa import AVX2, AVX512, GENERIC, Isa, Target, forced
+from pydnn.codegen.isa import AVX2, AVX512, GENERIC, forced
 from pydnn.wavegru import WaveGru, kernels
 from pydnn.wavegru.packing import Form
 from pydnn.wavegru.pd import GenerationPrimitiveDesc
 from pydnn.wavegru.problems import Generation
 from tests.support.guarded import guarded
+from tests.support.targets import ISAS
 
 impls = pytest.mark.parametrize("impl", ["jit", "ref"])
 geometries = pytest.mark.parametrize("geometry", [AVX512, AVX2, GENERIC], ids=lambda g: g.name)
@@ -135,8 +136,27 @@ def test_chunks_equal_the_whole(impl):
     assert (model.generate(C, steps_per_frame=3)[0] != whole).mean() > 0.9
 
 
-def test_threads_and_strides_change_nothing():
-    model, C = WaveGru(**weights(512, side=128)), frames(2, 512)
+@pytest.mark.parametrize("stray", [None, (5, 100), (3 * 200 - 1, 0), (200 + 64, 63)])
+def test_calls_of_any_length_equal_single_steps(stray):
+    """Steps go in pairs and fours, over clusters of units that a stray weight would join."""
+    arguments, C = weights(200, side=32), frames(10, 200)
+    if stray:
+        arguments["recurrent_weights"][stray] = 3
+    model, ref = (WaveGru(**arguments, impl=impl) for impl in ("jit", "ref"))
+    state, stream = model.initial_state(), []
+    for count, frame in enumerate(C, 1):
+        want = ref.generate(frame[None], state, steps_per_frame=1)[1].h
+        samples, state = model.generate(frame[None], state, steps_per_frame=1)
+        assert_allclose(state.h, want, rtol=0, atol=1e-5)
+        stream.append(samples[0])
+        whole, end = model.generate(C[:count], steps_per_frame=1)
+        assert_array_equal(whole, stream)
+        assert_array_equal(end.h, state.h)
+
+
+@pytest.mark.parametrize("side", [128, 512])
+def test_threads_and_strides_change_nothing(side):
+    model, C = WaveGru(**weights(512, side=side)), frames(2, 512)
     before, results = pydnn.get_num_threads(), []
     views = C, np.asfortranarray(C), C[::-1].copy()[::-1], C
     try:
@@ -195,18 +215,14 @@ def test_wrong_arguments(change, message):
         WaveGru(**weights()).generate(**{"conditioning": frames(1)} | change)
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        Target("x86_64-linux-gnu", "x86-64", "+sse2"),
-        Target("aarch64-linux-gnu", "generic", "+neon"),
-    ],
-    ids=["sse2", "neon"],
-)
-def test_kernels_compile_for_other_machines_without_a_library(target):
-    isa, forms = Isa(GENERIC, target), [Form(32, 1, True), Form(4, 4, False), Form(1, 1, False)]
+@pytest.mark.parametrize("name", ["sse2", "neon", "zen5"])
+def test_kernels_compile_for_other_machines_without_a_library(name):
+    isa, forms = ISAS[name], [Form(32, 1, True), Form(4, 4, False), Form(1, 1, False)]
     for kernel in (
-        *(kernels.gates(isa, lanes, 3, True, fixed) for lanes, fixed in [(4, True), (1, False)]),
+        *(
+            kernels.gates(isa, lanes, 3, True, fixed)
+            for lanes, fixed in [(2 * isa.lanes, True), (1, False)]
+        ),
         *(kernels.product(isa, form, True) for form in forms),
         kernels.draw(isa),
         kernels.copy(isa),

@@ -10,6 +10,7 @@ from pydnn.codegen.isa import AVX2, AVX512, GENERIC, forced
 from pydnn.wavegru import sparse_matvec_pd
 from pydnn.wavegru.matrix import Matrix
 from pydnn.wavegru.packing import pack
+from pydnn.wavegru.problems import Product
 from tests.support.guarded import Fenced, guarded
 
 geometries = pytest.mark.parametrize("geometry", [AVX512, AVX2, GENERIC], ids=lambda g: g.name)
@@ -70,7 +71,7 @@ def test_finds_blocks_up_to_ragged_edges(geometry, side, density):
 @geometries
 def test_dense_diagonal_blocks_store_no_zero_and_no_index_per_block(geometry):
     matrix = diagonal(np.random.default_rng(2), 768, 256, 64)
-    packed = pack(Matrix.of("matrix", matrix), geometry.lanes)
+    packed = pack(Product(Matrix.of("matrix", matrix), np.zeros(768)), geometry.lanes)
     assert packed.form.is_strip and packed.values.all()
     assert len(packed.columns) == 768 // min(64, 8 * geometry.lanes)
 
