@@ -2,7 +2,8 @@
 
 import abc
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from pydnn.core.dtypes import Array
 
 
 class FilterOperator(SizedOperator):
-    options: tuple[Option, ...] = (  # type: ignore[misc]
+    options: ClassVar[Sequence[Option]] = (
         direction("FWD_B"),
         types("dt", ["src", "weights", "dst"]),
         types("bia-dt", ["bias"], "undef"),

@@ -3,24 +3,12 @@
 All but the activations are constants, so a peer packs its weights once and fuses what it can.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from benchdnn.driver import UNSUPPORTED, Entry, Skip
-from benchdnn.peers import libraries
 from pydnn.core.dtypes import Array
 
-if TYPE_CHECKING:
-    from benchdnn.drivers._operator import Operator
-
 _OPSET, _IR_VERSION = 19, 9
-_LAYOUT_NOTE = (
-    "it takes and gives channel-first tensors, so its time includes its own reorders, while "
-    "pydnn is channel-last; the tag abx makes pydnn do the same"
-)
 
 
 class Graph:
@@ -52,25 +40,3 @@ class Graph:
         name = f"constant_{len(self._constants)}"
         self._constants.append(self._onnx.numpy_helper.from_array(array, name))
         return name
-
-
-def _entry(load: Callable[..., Entry], problem: "Operator[Any]", threads: int) -> Entry:
-    pd, inputs, graph = problem.pd("ref"), problem.inputs(), Graph()
-    if any(pd.md(name).dtype != "f32" for name in (*pd.inputs, "dst")):
-        raise Skip(UNSUPPORTED, "the peers run f32 problems only")
-    feed = {name: x for name, x in inputs.items() if name.startswith(("src", "residual"))}
-    output = problem.graph(graph, **(inputs | {name: name for name in feed}))
-    if "residual" in feed:
-        output = graph.node("Add", output, "residual")
-    if "relu" in problem.post_ops:
-        output = graph.node("Relu", output)
-    model = graph.model(feed, output, pd.md("dst").dims)
-    entry = load(model, feed, threads, lambda outputs: {"dst": np.asarray(outputs[0])})
-    is_same = all(pd.md(name).is_dense for name in (*feed, "dst"))
-    return entry._replace(note="" if is_same else _LAYOUT_NOTE)
-
-
-PEERS = {
-    "onnxruntime": functools.partial(_entry, libraries.onnxruntime_entry),
-    "openvino": functools.partial(_entry, libraries.openvino_entry),
-}

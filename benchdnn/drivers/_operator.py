@@ -1,6 +1,7 @@
 """The base of the feed-forward drivers. Each adds its options, a descriptor and its equation."""
 
 import abc
+import functools
 import math
 import string
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +10,20 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from benchdnn.compare import judge
-from benchdnn.driver import INVALID, UNSUPPORTED, PrimitiveCase, Problem, Shape, Skip, Verdict
-from benchdnn.drivers._graph import PEERS
+from benchdnn.driver import (
+    INVALID,
+    UNSUPPORTED,
+    Entry,
+    PrimitiveCase,
+    Problem,
+    Shape,
+    Skip,
+    Verdict,
+)
+from benchdnn.drivers._graph import Graph
 from benchdnn.drivers._options import axis_order
 from benchdnn.options import UsageError, checked_name, integer, quoted
+from benchdnn.peers import libraries
 from pydnn import Attr, MemoryDesc
 from pydnn.core.dtypes import Array, DataType
 from pydnn.ops.pd import OpPrimitiveDesc
@@ -21,13 +32,39 @@ from pydnn.testing.tolerance import largest, tolerance
 
 INT8_SCALE = 64.0
 _MAX_RANK = 12
+_LAYOUT_NOTE = (
+    "it takes and gives channel-first tensors, so its time includes its own reorders, while "
+    "pydnn is channel-last; the tag abx makes pydnn do the same"
+)
+
+
+def _peer_entry(load: Callable[..., Entry], problem: "Operator[Any]", threads: int) -> Entry:
+    pd, inputs, graph = problem.pd("ref"), problem.inputs(), Graph()
+    if any(pd.md(name).dtype != "f32" for name in (*pd.inputs, "dst")):
+        raise Skip(UNSUPPORTED, "the peers run f32 problems only")
+    feed = {name: x for name, x in inputs.items() if name.startswith(("src", "residual"))}
+    output = problem.graph(graph, **(inputs | {name: name for name in feed}))
+    if "residual" in feed:
+        output = graph.node("Add", output, "residual")
+    if "relu" in problem.post_ops:
+        output = graph.node("Relu", output)
+    model = graph.model(feed, output, pd.md("dst").dims)
+    entry = load(model, feed, threads, lambda outputs: {"dst": np.asarray(outputs[0])})
+    is_same = all(pd.md(name).is_dense for name in (*feed, "dst"))
+    return entry._replace(note="" if is_same else _LAYOUT_NOTE)
+
+
+_PEERS = {
+    "onnxruntime": functools.partial(_peer_entry, libraries.onnxruntime_entry),
+    "openvino": functools.partial(_peer_entry, libraries.openvino_entry),
+}
 
 
 class Operator(Problem[Shape]):
     """Besides these methods a driver has two that take the inputs by name: `expected`, its result
     in float64, and `graph`, the same in ONNX. Both leave the post-ops out."""
 
-    peers = PEERS
+    peers = _PEERS
     fusions: ClassVar[Sequence[tuple[str, ...]]] = [("relu",)]
     """The chains of post-ops that it runs."""
     make_pd: ClassVar[Callable[..., OpPrimitiveDesc[Any]]]

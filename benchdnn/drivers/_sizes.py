@@ -106,11 +106,11 @@ class SizedOperator(Operator[Sizes]):
         return self.mb, self.shape.counts[channels], *(getattr(e, letter) for e in self.extents)
 
     def desc(self) -> str:
-        counts, extents = self.shape.counts | {"mb": self.mb}, self.extents  # type: ignore[operator]
+        counts, extents = {**self.shape.counts, "mb": self.mb}, self.extents
         axes = dict(zip("dhw"[3 - len(extents) :], extents, strict=True))
         if len(set(extents)) == 1:
             axes = dict([next(iter(axes.items()))])
-        sizes = {key: counts[key] for key in ("g", "mb", "ic") if key in counts}
+        sizes: dict[str, int] = {key: counts[key] for key in ("g", "mb", "ic") if key in counts}
         for letter in "iokspd":
             if letter == "o" and "oc" in counts:
                 sizes["oc"] = counts["oc"]
