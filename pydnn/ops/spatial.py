@@ -95,7 +95,7 @@ class ConvDesc(FilterDesc):
                 f"weights: expected shape {(outputs, C // groups, *kernel)} for {C} channels and "
                 f"groups={groups}, got {w.dims}"
             )
-        axes = window_axes(sizes, kernel, strides, padding, dilations)
+        axes = window_axes(x.dims, kernel, strides, padding, dilations)
         y = output(dst, (N, outputs, *(axis.out for axis in axes)), x)
         vars(self).update(src=x, weights=w, dst=y, axes=axes, groups=groups)
         self._set_flags(
@@ -182,7 +182,7 @@ class PoolDesc(OpDesc):
         window = x.dims[2:] if kernel is None else kernel
         strides = window if strides is None else strides
         rounds_up = flag("ceil_mode", ceil_mode)
-        axes = window_axes(x.dims[2:], window, strides, padding, dilations, rounds_up)
+        axes = window_axes(x.dims, window, strides, padding, dilations, rounds_up)
         if kernel is None and any(axis.before or axis.after for axis in axes):
             raise InvalidArguments(f"padding: expected 0 without a kernel, got {padding!r}")
         vars(self).update(

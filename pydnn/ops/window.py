@@ -1,5 +1,6 @@
 """One spatial axis of a sliding window. Convolution and pooling are described by these."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import integer, sequence
 
 _LARGEST = 2**40  # far beyond use, and kernels can still add such numbers
+_MOST_POSITIONS = 2**56  # so that offsets in bytes fit 64 bits
 
 
 class Axis(NamedTuple):
@@ -52,7 +54,7 @@ class Axis(NamedTuple):
 
 
 def window_axes(
-    sizes: Sequence[int],
+    dims: Sequence[int],
     kernel: object,
     strides: object,
     padding: object,
@@ -60,16 +62,24 @@ def window_axes(
     ceil_mode: bool = False,
 ) -> tuple[Axis, ...]:
     """Each setting is one value, or one per axis. A padding may be a pair, (before, after)."""
+    N, C, *sizes = dims
     settings = {"kernel": kernel, "strides": strides, "dilations": dilations}
     columns = [
         [_bounded(name, value, 1) for value in _per_axis(name, given, len(sizes))]
         for name, given in settings.items()
     ]
     paddings = map(_sides, _per_axis("padding", padding, len(sizes)))
-    return tuple(
+    axes = tuple(
         _with_outputs(Axis(size, *rest, *sides), ceil_mode)
         for size, sides, *rest in zip(sizes, paddings, *columns, strict=True)
     )
+    spans = [max(axis.extent, axis.size, axis.stride, axis.dilation) for axis in axes]
+    if max(N, 1) * C * math.prod(spans) > _MOST_POSITIONS:
+        raise InvalidArguments(
+            f"src: expected at most {_MOST_POSITIONS} elements with its padding, strides and "
+            f"dilations, got shape {(N, C, *spans)}"
+        )
+    return axes
 
 
 def as_plane(axes: Sequence[Axis]) -> tuple[Axis, Axis]:
