@@ -107,15 +107,17 @@ def test_a_ragged_row_equals_that_row_alone(cell, direction, impl):
     def is_weight(name):
         return "weights" in name or "bias" in name
 
-    sums = {name: 0 for name in got if is_weight(name)}
+    # One row of a tensor may be small by cancellation, while its rounding errors are not. So the
+    # rows are put together, and each tensor is compared as a whole.
+    want = {name: np.zeros_like(array) for name, array in got.items()}
     for row, T in enumerate(lengths):
         own = {n: x if is_weight(n) else part(n, x, row) for n, x in tensors.items()}
         own_diffs = {name: own.pop(name) for name in diff_dst}
         del own["lengths"]
-        want = train(small(cell, T=T, MB=1, L=2, direction=direction), own, own_diffs, "ref")
-        sums = {name: total + want.pop(name) for name, total in sums.items()}
-        assert_close({name: part(name, got[name], row) for name in want}, want)
-    assert_close(got, sums)
+        alone = train(small(cell, T=T, MB=1, L=2, direction=direction), own, own_diffs, "ref")
+        for name, whole in want.items():
+            (whole if is_weight(name) else part(name, whole, row))[...] += alone[name]
+    assert_close(got, want)
     for name in got.keys() & {"dst_layer", "diff_src_layer", "diff_attention"}:
         assert (got[name][padding] == 0).all(), name
 
