@@ -18,6 +18,7 @@ from pydnn.testing.tolerance import largest
 
 _LARGEST_TAME_STATE = 4.0
 _HALVINGS = 6
+_LEAST_GAIN = 2.0**-80  # keeps the weights, and the 8-bit scales that invert them, inside f32
 
 
 class Data(NamedTuple):
@@ -98,7 +99,7 @@ def _limit(desc: RnnDesc, name: str) -> float:
     _, _, _, SLC, SIC, DHC, _ = desc.sizes
     is_damped = desc.cell is not CellKind.vanilla_rnn or desc.functions[0].name == "logistic"
     steepest = max(1, *(abs(f.alpha) * max(1, abs(f.beta)) for f in desc.functions))
-    gain = 1.3 if is_damped and _is_bounded(desc) else 0.8 / steepest**2
+    gain = 1.3 if is_damped and _is_bounded(desc) else max(0.8 / steepest**2, _LEAST_GAIN)
     matrices = {
         "weights_layer": gain * math.sqrt(3 / SLC),
         "weights_iter": gain / 2 * math.sqrt(3 / max(SIC, 2)),

@@ -52,11 +52,17 @@ def test_empty_problems_run():
         ("--strides=bias:1 sic4", "Invalid case", "one for each"),
         ("--types=bias:u8 sic4", "Invalid case", "bias: expected type f32"),
         ("--cfg=u8u8u8u8 --prop=FWD_D sic4", "Case not supported", "inference only"),
+        ("--linear-scales=1e20:1e20:1e20 --alg=gru t3sic4", "Case not supported", "overflow"),
+        ("--alpha=1e30 --prop=BWD_DW t3sic4", "Case not supported", "overflow"),
     ],
 )
 def test_a_skip_names_its_cause(words, reason, cause):
     run = benchdnn(f"--rnn {words}")
     assert (run.code, run.lines[0].reason) == (0, reason) and cause in run.out
+
+
+def test_8_bit_scales_stay_finite_under_a_steep_function():
+    assert benchdnn("--rnn --cfg=u8u8u8u8 --alpha=1e30 t3sic4").statuses == ["PASSED"]
 
 
 def test_a_result_of_zeros_is_mistrusted():

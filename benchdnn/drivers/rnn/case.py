@@ -8,7 +8,7 @@ import numpy as np
 
 import pydnn
 from benchdnn.compare import judge
-from benchdnn.driver import Arrays, Call, Case, Entry, Verdict
+from benchdnn.driver import UNSUPPORTED, Arrays, Call, Case, Entry, Skip, Verdict
 from pydnn.core.dtypes import Array
 from pydnn.rnn.kinds import Prop
 from pydnn.rnn.pd import RnnPrimitiveDesc
@@ -65,7 +65,16 @@ class ForwardCase(Case):
 
     def _ask_oracle(self) -> tuple[Arrays, Oracle]:
         outputs = self._run_forward()
-        return outputs, Oracle(self._problem.desc, self._data, outputs.get("workspace"))
+        oracle = Oracle(self._problem.desc, self._data, outputs.get("workspace"))
+        self._skip_overflow(oracle.outputs)
+        return outputs, oracle
+
+    def _skip_overflow(self, true_values: Arrays) -> None:
+        """Functions may be so steep that no kernel could give the reference's results."""
+        limit = float(np.finfo(self._problem.desc.real_dtype.numpy).max)
+        for name, values in true_values.items():
+            if largest([values]) > limit:
+                raise Skip(UNSUPPORTED, f"{name}: even the reference's values overflow its type")
 
 
 class BackwardCase(ForwardCase):
@@ -93,6 +102,7 @@ class BackwardCase(ForwardCase):
 
     def check(self, full: bool) -> Verdict:
         outputs, oracle = self._ask_oracle()
+        self._skip_overflow(oracle.gradients)
         rows = oracle.check_outputs(outputs)
         results = _poisoned_outputs(self._bwd_pd)
         # A sum starts at about the size of what is added, so that neither hides the other.

@@ -55,8 +55,9 @@ def _with_zeros(problem: RnnProblem, inputs: Arrays, threads: int, names: list[s
     dims = shapes(desc.cell, desc.direction, desc.sizes)
     types = {"bias": desc.real_dtype, "src_iter": desc.dtype, "src_iter_c": desc.c_dtype}
     zeros = {name: np.zeros(dims[name], types[name].numpy) for name in names}
-    functions = {name: getattr(desc, name) for name in ("direction", "activation", "alpha")}
-    whole = replace(problem, desc=RnnDesc(desc.cell, **(functions | desc.tensors | zeros)))
+    fields = {n: getattr(desc, n) for n in ("direction", "activation", "alpha", *desc.tensors)}
+    fields.update(zeros)
+    whole = replace(problem, desc=RnnDesc(desc.cell, **fields))
     run, results, note = entry(whole, {**inputs, **zeros}, threads)
     extra = {f"diff_{name}" for name in names}
     return Entry(run, lambda: {n: x for n, x in results().items() if n not in extra}, note)

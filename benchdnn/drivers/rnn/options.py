@@ -127,7 +127,7 @@ def descriptor(sizes: Sizes, values: Mapping[str, Any]) -> pydnn.RnnDesc:
     if has_activation and values["activation"] == "UNDEF":
         raise pydnn.InvalidArguments("activation: expected one for VANILLA_RNN, got UNDEF")
     scales = _LINEAR_SCALES.get(cell, _GRU_SCALES) if values["skip-nonlinear"] else None
-    functions = {
+    functions: dict[str, Any] = {
         "direction": values["direction"],
         "activation": values["activation"].lower() if has_activation else "tanh",
         "alpha": values["alpha"],
@@ -138,8 +138,8 @@ def descriptor(sizes: Sizes, values: Mapping[str, Any]) -> pydnn.RnnDesc:
     }
     presence = {name.replace("-", "_"): values[name] for name in values if name.startswith("with-")}
     dense = pydnn.RnnDesc.from_sizes(cell, **sizes._asdict(), **presence, **functions)
-    tensors = {name: _tensor(name, md.dims, values) for name, md in dense.tensors.items()}
-    return pydnn.RnnDesc(cell, **(functions | tensors))
+    tensors: dict[str, Any] = {n: _tensor(n, md.dims, values) for n, md in dense.tensors.items()}
+    return pydnn.RnnDesc(cell, **functions, **tensors)
 
 
 def _tensor(name: str, dims: tuple[int, ...], values: Mapping[str, Any]) -> pydnn.MemoryDesc:
