@@ -92,7 +92,7 @@ class Case(abc.ABC):
     def arguments(self) -> dict[str, Any]:
         """Fresh arguments for `bind`, the same values every time, with weights packed.
 
-        --cold-cache makes deep copies of them; `wei` of those named weights* or bias.
+        --cold-cache makes copies of them; `wei` of those named weights* or bias.
         """
 
     @abc.abstractmethod

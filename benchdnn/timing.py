@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from benchdnn.driver import Call, Case
+from pydnn.core.dtypes import Array
+from pydnn.core.memory import PAGE, address_of, aligned_zeros
 
 _FEWEST_CALLS = 3
 _COLD_BYTES = 256 << 20  # beyond the last-level cache that a few cores can use
@@ -50,10 +53,26 @@ def cold_calls(case: Case, arguments: Mapping[str, Any], which: str) -> Iterator
     }
     size = max(1, sum(map(byte_size, cold.values())))
     count = min(_COLD_BYTES // size + 2, _MOST_COPIES)
-    calls = [case.bind({**arguments, **copy.deepcopy(cold)}) for _ in range(count)]
+    calls = [case.bind({**arguments, **_copies(cold)}) for _ in range(count)]
     for call in calls:
         call()
     filler = np.zeros(max(0, _COLD_BYTES - count * size), np.uint8)
     for _ in itertools.count():
         filler += 1
         yield from calls
+
+
+def _copies(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """An array that has two names, as in a call that works in place, stays one array."""
+    twins = {id(x): _twin(x) for x in tensors.values() if isinstance(x, np.ndarray)}
+    return copy.deepcopy(dict(tensors), twins)
+
+
+def _twin(original: Array) -> Array:
+    """A copy with the same strides and place in its page: a plain one is dense, and unaligned."""
+    low, high = byte_bounds(original)
+    page = low - low % PAGE
+    memory, offset = aligned_zeros(high - page, np.uint8, PAGE), address_of(original) - page
+    twin: Array = np.ndarray(original.shape, original.dtype, memory, offset, original.strides)
+    twin[...] = original
+    return twin

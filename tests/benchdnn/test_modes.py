@@ -71,6 +71,15 @@ def test_a_cold_cache_takes_turns_on_copies(calls, which, copies):
     ] == copies
 
 
+def test_cold_copies_keep_their_layout_and_alignment(calls):
+    words = "--mode=P --fix-times-per-prb=2 --cold-cache=all --trivial-strides=false"
+    assert benchdnn(f"--rnn {words} --prop=BWD_DW t3sic4").code == 0
+    one, other = calls[-2:]
+    assert not np.shares_memory(one["workspace"], other["workspace"])
+    assert one["src_layer"].strides == other["src_layer"].strides == (56, 28, 4)
+    assert one["src_layer"].any() and (one["src_layer"] == other["src_layer"]).all()
+
+
 def test_start_and_repeats():
     run = benchdnn("--rnn --start=3 --repeats-per-prb=2 sic1 sic2")
     assert [line.reason for line in run.lines] == ["Skip-start option hit"] * 3 + [""]
