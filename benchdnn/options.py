@@ -68,9 +68,8 @@ def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() in meanings:
             return meanings[text.lower()]
-        raise UsageError(
-            f"expected one of {', '.join(choices)}; got {quoted(text)}{suggestion(text, choices)}"
-        )
+        near = suggestion(text, [*choices, *aliases])
+        raise UsageError(f"expected one of {', '.join(choices)}; got {quoted(text)}{near}")
 
     return parse
 

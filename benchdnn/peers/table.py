@@ -21,7 +21,7 @@ def short_labels(rows: Sequence[Row]) -> tuple[str, list[str]]:
 def headline(rows: Sequence[Row]) -> str:
     speedups = [row.speedup for row in rows if row.speedup]
     if not speedups:
-        return "no peer took part"
+        return "no peer has a time to compare with"
     mean = statistics.geometric_mean(speedups)
     return f"speed-up over the fastest peer: geometric mean {mean:.2f}x, worst {min(speedups):.2f}x"
 

@@ -83,6 +83,7 @@ MISTAKES = {
     "--rnn=1 sic4": "without a value",
     "--rnn --alg=VANILA_GRU sic4": "argument 2: '--alg=VANILA_GRU': expected one of VANILLA_RNN",
     "--rnn --alg=gru,LBRGRU sic4": "did you mean LBR_GRU?",
+    "--rnn --alg=ltsm sic4": "did you mean lstm?",
     "--rnn --direcion=sum sic4": "did you mean --direction?",
     "--rnn --alg gru sic4": "expected --alg=VALUE",
     "--rnn -alg=gru sic4": "did you mean --alg?",

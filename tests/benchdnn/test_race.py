@@ -82,7 +82,7 @@ def test_a_missing_peer_gets_a_line_that_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     run = benchdnn("--rnn --mode=F --peers=onednn,torch sic4 sic5")
     assert run.code == 0 and run.out.count("torch is not installed: pip install torch\n") == 1
-    assert "DNNL_LIBRARY=" in run.out and run.out.endswith("no peer took part\n")
+    assert "DNNL_LIBRARY=" in run.out and run.out.endswith("no peer has a time to compare with\n")
 
 
 @pytest.mark.frameworks
