@@ -132,7 +132,8 @@ def test_idle_workers_go_to_sleep_and_wake_again():
         (worker,) = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
         def sleeps():
             status = open(f"/proc/self/task/{worker}/status").read()
-            return "(sleeping)" in status and int(status.split("voluntary_ctxt_switches:")[1].split()[0])
+            switches = status.split("voluntary_ctxt_switches:")[1].split()[0]
+            return "(sleeping)" in status and int(switches)
         before = 0
         for _ in range(3):
             while (now := sleeps()) <= before:

@@ -1,0 +1,78 @@
+"""Run every primitive, compile the kernels that it made for other processors, and print JSON.
+
+This is a program of its own because some kernels are made only once in a process.
+"""
+
+import contextlib
+import importlib
+import io
+import json
+import struct
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+import benchdnn
+from benchdnn.cli import main as run_benchdnn
+from pydnn.codegen import compiler
+from pydnn.codegen.peak import multiply_add_peak
+from tests.support.targets import ISAS
+
+TARGETS = ("neon", "sse2")
+RNN_PROBLEMS = """
+    --rnn --alg=vanilla_rnn,lstm,gru,lbr_gru,augru,lbr_augru --prop=BWD_DW t3mb5sic9
+    --alg=gru --cfg=bf16,f16 --direction=sum t3mb5sic9
+    --prop=FWD_I --cfg=u8u8u8u8,f32s8f32f32 t3mb5sic9
+    --reset --alg=lbr_gru t9mb1sic40
+    --alg=lstm --prop=BWD_DW --with-peephole=true --with-projection=true --with-lengths=true
+    --clip=3 --activations=hard_sigmoid+softplus+elu --tag=ntc:ldgoi:ntc t3mb5sic9dhc7dic9
+"""
+_ELF_SYMBOL = struct.Struct("<IBBHQQ")
+
+
+def outside_symbols(code):
+    """The names that a 64-bit ELF object uses and does not define."""
+    sections = llvm.ObjectFileRef.from_data(code).sections()
+    data = {section.name(): section.data() for section in sections}
+    return [
+        data[b".strtab"][name:].partition(b"\0")[0].decode()
+        for name, _, _, section, _, _ in _ELF_SYMBOL.iter_unpack(data[b".symtab"])
+        if name and not section
+    ]
+
+
+def run_every_primitive():
+    inputs = Path(benchdnn.__file__).with_name("inputs")
+    others = sorted({path.parent.name for path in inputs.glob("*/smoke")} - {"rnn"})
+    for words in [RNN_PROBLEMS.split(), *([f"--{name}", "--batch=smoke"] for name in others)]:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            status = run_benchdnn(["--mode=R", *words])
+        assert status == 0 and " skipped:0 " in output.getvalue(), output.getvalue()
+    multiply_add_peak(threads=2)
+
+
+def kernels_made_by(action):
+    """Each kernel, with the function that it specializes."""
+    module = importlib.import_module("pydnn.codegen.kernel")
+    specialized, made = module._specialized, {}
+
+    def record(emit, *specialization):
+        kernel = specialized(emit, *specialization)
+        made[kernel] = f"{emit.__module__}.{emit.__name__}"
+        return kernel
+
+    module._specialized = record
+    action()
+    return made
+
+
+def report():
+    for kernel, family in kernels_made_by(run_every_primitive).items():
+        for target in TARGETS:
+            isa = ISAS[target]
+            code = compiler.object_code(kernel.for_isa(isa).trace()[0], isa.target)
+            yield {"family": family, "target": target, "needs": outside_symbols(code)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(report())))
