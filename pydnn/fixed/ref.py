@@ -1,5 +1,7 @@
 """The reference: NNoM's equations in int64 NumPy. It shares no cell code with the kernel."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pydnn.core.dtypes import Array
@@ -20,6 +22,7 @@ class RefFixed(Implementation[Run], Executor):
 
     def run(self, tensors: Tensors) -> None:
         problem, kind = self.problem, self.problem.parameters.kind
+        step: Callable[..., tuple[Array, ...]]
         step = {"simple": self._simple, "gru": self._gru, "lstm": self._lstm}[kind]
         state = [tensors[name].astype(np.int64) for name in kind.states]
         lengths = tensors.get("lengths", np.full(problem.N, problem.T))[:, None]
