@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import re
+import textwrap
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -32,9 +33,20 @@ _SIGNATURES = {
     rb".{8}\{": Format.safetensors,
     rb"\x89HDF": Format.hdf5,
     rb"\x80[\x02-\x05]": Format.torch,
+    rb".{4}TFL3": "a TensorFlow Lite file; import the Keras model that it was made from",
     rb"\x08": Format.onnx,
+    rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
-_ARCHIVES = {"data.pkl": Format.torch, "model.weights.h5": Format.keras, ".npy": Format.npz}
+_ZIP = b"PK\x03\x04"
+_ARCHIVES = {
+    "/constants.pkl": "a TorchScript archive, which holds code; import torch.jit.load(path)",
+    "data.pkl": Format.torch,
+    "model.weights.h5": Format.keras,
+    ".npy": Format.npz,
+}
+_LONGEST_DETAIL = 300
+# Other values of a checkpoint are passed over, but a model without one of these would be wrong.
+_WEIGHT = re.compile(r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?$")
 
 
 @contextlib.contextmanager
@@ -47,22 +59,29 @@ def reading(path: PathLike, *expected: Format) -> Iterator[Format]:
         raise InvalidArguments(f"{name}: expected {wanted}, got a folder")
     with open(name, "rb") as file:
         head = file.read(48)
-    kind: str = "a zip archive"
-    try:
-        if (kind := _kind(name, head)) not in expected:
-            raise InvalidArguments(f"{name}: expected {wanted}, got {kind}")
+    verdict = "but is damaged, cut short or of another kind"
+    with blaming(f"{name}: starts as a zip archive, {verdict}"):
+        kind = _kind(name, head)
+    if kind not in expected:
+        raise InvalidArguments(f"{name}: expected {wanted}, got {kind}")
+    with blaming(f"{name}: starts as {kind}, {verdict}"):
         yield Format(kind)
+
+
+@contextlib.contextmanager
+def blaming(cause: str) -> Iterator[None]:
+    """Report what another library raises about a user's model as this cause."""
+    try:
+        yield
     except (Error, ImportError):
         raise
     except Exception as error:  # each parser has its own errors, and lets others through
-        raise InvalidArguments(
-            f"{name}: starts as {kind}, but is damaged, cut short or of another kind "
-            f"({type(error).__name__}: {error})"
-        ) from error
+        detail = textwrap.shorten(str(error), _LONGEST_DETAIL)
+        raise InvalidArguments(f"{cause} ({type(error).__name__}: {detail})") from error
 
 
 def _kind(name: str, head: bytes) -> str:
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(_ZIP):
         with zipfile.ZipFile(name) as archive:
             members = archive.namelist()
         kinds = (k for end, k in _ARCHIVES.items() if any(m.endswith(end) for m in members))
@@ -70,8 +89,6 @@ def _kind(name: str, head: bytes) -> str:
     for signature, kind in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             return kind
-    if head.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer; run `git lfs pull`"
     return f"a file that starts with {head[:16]!r}" if head else "an empty file"
 
 
@@ -93,7 +110,11 @@ def read_safetensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
 
 
 def read_onnx(path: PathLike) -> Any:
-    return require("onnx").load(os.fspath(path), format="protobuf")
+    onnx = require("onnx")
+    model = onnx.load(os.fspath(path), format="protobuf", load_external_data=False)
+    with blaming(f"{os.fspath(path)}: its weights are in another file, which cannot be read"):
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+    return model
 
 
 def open_hdf5(path: PathLike, kind: Format) -> Any:
@@ -124,6 +145,8 @@ def datasets(group: Any) -> dict[str, Array]:
 
 def arrays_of(tree: Any, path: str = "") -> dict[str, Array]:
     """The tensors in nested dicts and lists, as a checkpoint has them, under dotted names."""
+    if _WEIGHT.search(path) and tree is not None and not hasattr(tree, "__array__"):
+        raise InvalidArguments(f"{path}: expected a tensor or an array, got {type(tree).__name__}")
     if isinstance(tree, Mapping | list | tuple):
         items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
         parts = (arrays_of(value, f"{path}.{key}" if path else str(key)) for key, value in items)
@@ -140,6 +163,7 @@ def arrays_of(tree: Any, path: str = "") -> dict[str, Array]:
 
 
 def read_torch(path: PathLike) -> Any:
+    _verify_checksums(path)
     try:
         # Given a name, torch.load would choose its parser by the suffix.
         with open(path, "rb") as file:
@@ -151,3 +175,15 @@ def read_torch(path: PathLike) -> Any:
             f"{f'a pickled {culprit[1]}' if culprit else 'a damaged or foreign pickle'}, "
             "which is never loaded; save model.state_dict() instead"
         ) from error
+
+
+def _verify_checksums(path: PathLike) -> None:
+    """PyTorch writes them, unless told not to, but loads a damaged tensor without a word."""
+    with open(path, "rb") as file:
+        if file.read(len(_ZIP)) != _ZIP:  # the format before PyTorch 1.6 has none
+            return
+        with zipfile.ZipFile(file) as archive:
+            if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+                raise InvalidArguments(
+                    f"{os.fspath(path)}: damaged; {damaged} does not match its checksum"
+                )

@@ -22,6 +22,10 @@ class Graph:
 
     def __init__(self, proto: Any, opsets: dict[str, int], outer: "Graph | None" = None) -> None:
         self.proto, self.opsets = proto, opsets
+        if absent := [t.name for t in proto.initializer if t.data_location == t.EXTERNAL]:
+            raise InvalidArguments(
+                f"{absent[0]}: its data is in another file; load the model with its external data"
+            )
         self.initializers: dict[str, Any] = dict(outer.initializers) if outer else {}
         self.initializers |= {tensor.name: tensor for tensor in proto.initializer}
         self.inputs: dict[str, Any] = dict(outer.inputs) if outer else {}

@@ -12,7 +12,7 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
-from pydnn.layers.files import Format, read_onnx, reading
+from pydnn.layers.files import Format, blaming, read_onnx, reading
 from pydnn.layers.importing import checked_prefix, choice_error, listed, shaped
 from pydnn.layers.layer import Layer
 from pydnn.layers.onnx_graph import MOVES, Graph
@@ -31,12 +31,17 @@ def from_onnx(
     prefix = checked_prefix(prefix)
     if isinstance(source, str | os.PathLike):
         with reading(source, Format.onnx):
-            return from_onnx(read_onnx(source), prefix, batch_first, stateful)
+            return _model(read_onnx(source), prefix, batch_first, stateful)
     if not hasattr(source, "opset_import"):
         raise InvalidArguments(
             f"source: expected a ModelProto or a path, got {type(source).__name__}"
         )
-    main = Graph.of(source)
+    with blaming("source: not a valid ONNX model"):
+        return _model(source, prefix, batch_first, stateful)
+
+
+def _model(proto: Any, prefix: str, batch_first: bool | None, stateful: bool) -> Layer:
+    main = Graph.of(proto)
     parts = _parts(main)
     names = [prefix] if prefix in parts else [name for name in parts if name.startswith(prefix)]
     if not names:

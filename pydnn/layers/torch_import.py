@@ -40,7 +40,8 @@ def from_torch(
 
     if (module := modules.get(part.removesuffix("."))) is not None:
         if batch_first is None:
-            batch_first = getattr(module, "batch_first", False)
+            # A single cell has no time axis. A traced module has one, and forgets which.
+            batch_first = getattr(module, "batch_first", False if reader.is_single_cell else None)
         recorded = getattr(module, "nonlinearity", nonlinearity)
         if nonlinearity not in (None, recorded):
             raise InvalidArguments(
@@ -69,7 +70,8 @@ def _choose(keys: Sequence[str], modules: Sequence[str], prefix: str) -> str:
     parts = list(dict.fromkeys(match[1] for key in keys if (match := _KEY.fullmatch(key))))
     if not parts:
         raise InvalidArguments(
-            f"source: expected recurrent weights such as weight_ih_l0, got {listed(keys)}"
+            f"source: expected recurrent weights such as weight_ih_l0, got {listed(keys)}. "
+            "If PyTorch has quantized the module, import the float one and call quantize()."
         )
     # "rnn" means the module of that name, not "rnn2" as well.
     start = f"{prefix}." if any(key.startswith(f"{prefix}.") for key in keys) else prefix
@@ -104,6 +106,7 @@ class _Reader:
     def __init__(self, arrays: dict[str, Array], part: str) -> None:
         self._arrays, self._part = arrays, part
         self._first = first = "" if self._has("weight_ih") or self._has("weight_hh") else "_l0"
+        self.is_single_cell = not first
         self._has_bias = any(key.startswith(f"{part}bias_") for key in arrays)
         self._has_projection = self._has(f"weight_hr{first}")
         self._rows, self._units = self._get(f"weight_hh{first}", "G·H", "H").shape

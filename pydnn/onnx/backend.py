@@ -1,6 +1,6 @@
 """ONNX's backend interface. Recurrent nodes run on pydnn, all others on ONNX's own reference."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.values import unknown
+from pydnn.layers.files import blaming
 from pydnn.layers.onnx_graph import Graph, graph_of
 from pydnn.onnx.operators import OPERATORS
 
@@ -28,6 +29,8 @@ class Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """From a list in the graph's order, or a dict, to a tuple that names index too."""
+        if not isinstance(inputs, Iterable):
+            raise InvalidArguments(f"inputs: expected {self._inputs}, got {type(inputs).__name__}")
         if not isinstance(inputs, Mapping):
             arrays = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             if len(arrays) != len(self._inputs):
@@ -37,7 +40,8 @@ class Prepared(base.BackendRep):
             raise unknown("inputs", name, self._evaluator.input_names)
         if missing := [name for name in self._inputs if name not in inputs]:
             raise InvalidArguments(f"inputs: missing {', '.join(missing)}")
-        return self._result(*self._evaluator.run(self._outputs, dict(inputs)))
+        with blaming("the graph cannot run on these inputs"):
+            return self._result(*self._evaluator.run(self._outputs, dict(inputs)))
 
 
 class Backend(base.Backend):
@@ -58,7 +62,8 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
         cls._check("model", model, onnx.ModelProto, device)
-        return Prepared(Graph.of(model))
+        with blaming("model: not a valid ONNX model"):
+            return Prepared(Graph.of(model))
 
     @classmethod
     def run_node(
@@ -71,7 +76,8 @@ class Backend(base.Backend):
     ) -> tuple[Array, ...]:
         cls._check("node", node, onnx.NodeProto, device)
         opsets = {"": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
-        return Prepared(Graph(graph_of(node), opsets)).run(inputs)
+        with blaming("node: not a valid ONNX node"):
+            return Prepared(Graph(graph_of(node), opsets)).run(inputs)
 
     @classmethod
     def _check(cls, name: str, proto: object, kind: type, device: str) -> None:

@@ -144,6 +144,7 @@ def test_foreign_files_are_named(tmp_path, reader):
         path.read_bytes()[:40]: "damaged",
         b"": "an empty file",
         b"<!DOCTYPE html>": "DOCTYPE",
+        b"\x1c\0\0\0TFL3": "TensorFlow Lite",
         b"version https://git-lfs": "Git LFS pointer",
     }.items():
         path.write_bytes(content)
