@@ -68,7 +68,7 @@ def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() in meanings:
             return meanings[text.lower()]
-        near = suggestion(text, [*choices, *aliases])
+        near = suggestion(text, [*aliases, *choices])
         raise UsageError(f"expected one of {', '.join(choices)}; got {quoted(text)}{near}")
 
     return parse
