@@ -1,6 +1,7 @@
 """The reference: NNoM's equations in int64 NumPy. It shares no cell code with the kernel."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from pydnn.core.primitive import Executor, Implementation
 from pydnn.core.signature import Tensors
 from pydnn.fixed.problem import Run
 from pydnn.fixed.tables import table
+
+_Step: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 class RefFixed(Implementation[Run], Executor):
@@ -22,12 +25,11 @@ class RefFixed(Implementation[Run], Executor):
 
     def run(self, tensors: Tensors) -> None:
         problem, kind = self.problem, self.problem.parameters.kind
-        step: Callable[..., tuple[Array, ...]]
-        step = {"simple": self._simple, "gru": self._gru, "lstm": self._lstm}[kind]
+        steps: dict[str, _Step] = {"simple": self._simple, "gru": self._gru, "lstm": self._lstm}
         state = [tensors[name].astype(np.int64) for name in kind.states]
         lengths = tensors.get("lengths", np.full(problem.N, problem.T))[:, None]
         for t in range(problem.T)[:: -1 if problem.reverse else 1]:
-            y, *new = step(tensors["x"][t].astype(np.int64), *state)
+            y, *new = steps[kind](tensors["x"][t].astype(np.int64), *state)
             is_live = t < lengths
             tensors["y"][t] = y * is_live
             state = [np.where(is_live, a, b) for a, b in zip(new, state, strict=True)]
