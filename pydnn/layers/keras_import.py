@@ -143,6 +143,12 @@ def _layers(source: Source, entry: Entry, ignore_mask: bool) -> list[Layer]:
         for place, layer in zip(places, directions, strict=True)
         for slot, spec in _cell_specs(layer).items()
     }
+    for spec in (entry.spec, *directions, *specs.values()):
+        if keras_sources.is_users_class(spec):
+            raise Unimplemented(
+                f"{entry.name}: the class {spec['class_name']} is not Keras's own, "
+                "and may compute something else"
+            )
     for spec in (*directions, *specs.values()):
         _check_options(entry.name, spec["config"])
     arrays = iter(source.weights(entry, list(specs)))

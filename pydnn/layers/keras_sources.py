@@ -23,6 +23,7 @@ RECURRENT = ("SimpleRNN", "GRU", "LSTM", "RNN", "Bidirectional")
 # From this release on, a recurrent layer uses the mask but does not hand it to the next layer.
 _DROPS_MASKS_SINCE = (3, 16)
 _MODELS = ("Sequential", "Functional", "Model")
+_OWN_MODULE = re.compile(r"(tf_|tensorflow\.python\.)?keras\b")
 
 
 @dataclass(eq=False)
@@ -119,10 +120,16 @@ def slots(specs: Sequence[Spec]) -> Iterator[str]:
         seen[name] += 1
 
 
+def is_users_class(spec: Spec) -> bool:
+    """A subclass may bear the name of Keras's own. An .h5 file does not record the difference."""
+    return bool(spec.get("registered_name")) and not _OWN_MODULE.match(spec.get("module") or "")
+
+
 def _spec_of(layer: Any) -> Spec:
     kind = type(layer).__name__
     if kind in (*RECURRENT, *_MODELS):
-        return {"class_name": kind, "config": layer.get_config()}
+        origin = {"module": type(layer).__module__, "registered_name": kind}
+        return {"class_name": kind, "config": layer.get_config()} | origin
     config = {"name": layer.name, "mask_zero": getattr(layer, "mask_zero", False)}
     children = [_spec_of(child) for child in getattr(layer, "layers", ())]
     return {"class_name": kind, "config": config | ({"layers": children} if children else {})}

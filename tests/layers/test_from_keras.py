@@ -190,6 +190,17 @@ def test_what_is_unsupported_is_named(keras):
         from_keras(L.Dense(2))
 
 
+def test_a_subclass_under_keras_own_name_is_refused(keras, tmp_path):
+    L, path = keras.layers, tmp_path / "model.keras"
+    GRU, GRUCell = (type(c.__name__, (c,), {"__module__": "mine"}) for c in (L.GRU, L.GRUCell))
+    for layer in GRU(2), L.RNN(GRUCell(2)):
+        model = keras.Sequential([keras.Input((T, C)), layer])
+        model.save(path)
+        for source in layer, model, path:
+            with pytest.raises(pydnn.Unimplemented, match="is not Keras's own"):
+                from_keras(source)
+
+
 def test_weights_alone_and_damaged_files(keras, tmp_path):
     model = keras.Sequential([keras.Input((T, C)), keras.layers.GRU(2)])
     model.save_weights(tmp_path / "only.weights.h5")
