@@ -5,7 +5,7 @@ environment() {
     local root home extras=${2:-} wanted
     root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
     home=$root/$1
-    wanted="$home $* $(cksum <"$root/pyproject.toml")"
+    wanted="$home $* $(cat "$root/pyproject.toml" "$root/.ci/requirements.txt" | cksum)"
     if [[ ! -f $home/.installed || $(<"$home/.installed") != "$wanted" ]]; then
         echo "Setting up $1 ..." >&2
         "${PYTHON:-python3}" -m venv "$home" >&2 || return

@@ -60,7 +60,9 @@ def wheel(sdist, tmp_path_factory):
 
 
 def test_the_sdist_holds_the_whole_project(source, sdist):
-    assert files_in(source) - files_in(sdist) == set()
+    for folder in (*PACKAGES, "benchmarks", "docs", "tests"):
+        assert files_in(sdist / folder) == files_in(source / folder)
+    assert {"LICENSE", "README.md", "run", "run-tests", "setup.cfg"} <= files_in(sdist)
 
 
 def test_the_wheel_is_pure_python_and_holds_the_packages_alone(source, wheel):
