@@ -34,12 +34,19 @@ class Variable:
 
 
 @contextlib.contextmanager
-def loop(first: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
-    """`for i in range(first, stop, step)`, with a positive step."""
+def loop(
+    first: Int, stop: Int | None = None, step: Int = 1, *, is_outer: bool = False
+) -> Iterator[Value]:
+    """`for i in range(first, stop, step)`, with a positive step.
+
+    LLVM gives each address that depends on the counter a running sum of its own. In an outer loop
+    with few turns those cost more to set up and to spill than they save, so there it is hidden.
+    """
     first, stop = (0, first) if stop is None else (first, stop)
     counter, end = Variable(first), stop
     with while_(lambda: counter.value < end):
-        yield (index := counter.value)
+        index = counter.value
+        yield instruction(I64, f'call i64 asm "", "=r,0"({index})') if is_outer else index
         counter.value = index + step
 
 
@@ -85,7 +92,9 @@ class Span(NamedTuple):
     count: Value | None  # type: ignore[assignment]
 
 
-def spans(first: Int, stop: Value, lanes: int, widest: int = 1) -> Iterator[Span]:
+def spans(
+    first: Int, stop: Value, lanes: int, widest: int = 1, *, is_outer: bool = False
+) -> Iterator[Span]:
     """Cover a range of elements. The body of the `for` is traced once in a loop over the whole
     vectors, and once more for the partial one. A tail is thus the same code under a mask.
 
@@ -93,7 +102,7 @@ def spans(first: Int, stop: Value, lanes: int, widest: int = 1) -> Iterator[Span
     """
     for width in dict.fromkeys([widest * lanes, lanes]):
         whole = stop - (stop - first) % width
-        with loop(first, whole, width) as at:
+        with loop(first, whole, width, is_outer=is_outer) as at:
             yield Span(at, width, None)
         first = whole
     with when(whole < stop):

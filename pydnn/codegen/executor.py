@@ -7,6 +7,7 @@ threads; a call then just fills in addresses.
 import abc
 import ctypes
 import functools
+import struct
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -20,13 +21,14 @@ from pydnn.codegen.team import team
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented
-from pydnn.core.memory import PAGE, address_of, aligned_zeros
+from pydnn.core.memory import address_of, streaming_zeros
 from pydnn.core.primitive import Executor, Implementation, Problem
 from pydnn.core.settings import get_num_threads
 from pydnn.core.signature import Slot, Tensors
 
 _PLANS_PER_PRIMITIVE = 8
-_FRAME_HEADER = 3  # the words before the buffers: see `run_program`
+_FRAME_HEADER = 4  # the words before the buffers: see `run_program`
+_TENSORS_AT = (_FRAME_HEADER + FIRST_TENSOR) * ctypes.sizeof(ctypes.c_size_t)
 
 Strides: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -81,6 +83,7 @@ class Plan:
     ) -> None:
         self.program, self.constants = Program(nodes), planning.constants()
         self.threads = min(planning.threads, self.program.width)
+        self.is_brief = planning.is_brief
         self.scratch_size, self.derivations = planning.scratch_size, planning.derivations
         self.staged = [(slots[name], md) for name, md in planning.staged.items()]
         self.names = tuple(slots)
@@ -95,39 +98,41 @@ class Frame:
         self._program, self._constants, self._threads = plan.program, plan.constants, plan.threads
         self._names, self._derivations = plan.names, plan.derivations
         self._team = team()
-        self._scratch = aligned_zeros(plan.scratch_size, np.uint8, PAGE)
+        self._scratch = streaming_zeros(plan.scratch_size)
         self._staging = {slot.name: (md.allocate(), slot.is_output) for slot, md in plan.staged}
-        self._first = _FRAME_HEADER + FIRST_TENSOR
-        self._end = self._first + len(plan.names)
+        self._end = _FRAME_HEADER + FIRST_TENSOR + len(plan.names)
         self._words = (ctypes.c_size_t * (self._end + len(plan.derivations)))(
             self._team.address,
             address_of(plan.program.words),
             plan.threads,
+            plan.is_brief,
             address_of(plan.constants),
             address_of(self._scratch),
         )
-        self._address = ctypes.addressof(self._words)
+        self._start = functools.partial(self._team.run, ctypes.byref(self._words))
+        self._table = struct.Struct(f"{len(plan.names)}N")
 
     def point_at(self, tensors: Tensors) -> None:
         if self._staging:
             tensors = tensors | {name: copy for name, (copy, _) in self._staging.items()}
-        self._words[self._first : self._end] = [
-            address_of(tensor if type(tensor := tensors[name]) is np.ndarray else tensor.data)
+        addresses = [
+            address_of(tensor) if type(tensor := tensors[name]) is np.ndarray else tensor.address
             for name in self._names
         ]
+        self._table.pack_into(self._words, _TENSORS_AT, *addresses)
 
     def run(self, tensors: Tensors) -> None:
         """Run on the tensors last pointed at."""
         if self._threads > self._team.size:
             self._team.grow(self._threads)
         if not (self._staging or self._derivations):
-            self._team.run(self._address)
+            self._start()
             return
         for name, (copy, _) in self._staging.items():
             copy[...] = tensors[name]
         derived: list[Array] = [derive(tensors) for derive in self._derivations]
         self._words[self._end :] = [address_of(array) for array in derived]
-        self._team.run(self._address)
+        self._start()
         for name, (copy, is_output) in self._staging.items():
             if is_output:
                 tensors[name][...] = copy
@@ -171,7 +176,7 @@ class NativeExecutor(Executor):
         return call
 
     def _strides(self, tensors: Tensors) -> Strides:
-        return tuple([getattr(tensors[name], "strides", ()) for name in self._names])
+        return tuple([tensors[name].strides for name in self._names])
 
 
 @functools.cache

@@ -11,6 +11,7 @@ What follows `args` specializes the code, and must be hashable with a stable rep
 and addresses are read from `args` at run time, so one kernel serves every shape.
 """
 
+import copy
 import functools
 import hashlib
 import inspect
@@ -73,10 +74,17 @@ class Arguments:
         self.step = step
         """The counter of the `Repeat` nodes around the call."""
         self.declared: dict[str, list[Value]] = {}
+        self._prefix = ""
+
+    def scope(self, prefix: str) -> "Arguments":
+        """The arguments whose names begin with `prefix`, by the rest of their names."""
+        scope = copy.copy(self)
+        scope._prefix += prefix
+        return scope
 
     def words(self, name: str, count: int) -> list[Value]:
         """A tuple argument, flattened. An `Address` is two words: see `resolve`."""
-        if name not in self.declared:
+        if (name := self._prefix + name) not in self.declared:
             first = sum(map(len, self.declared.values()))
             with ir.at_entry():
                 self.declared[name] = [self._block[first + index] for index in range(count)]
@@ -137,6 +145,11 @@ class Kernel:
 
     def assembly(self) -> str:
         return compiler.assembly(self.trace()[0], self.isa.target)
+
+    def load(self) -> "Kernel":
+        """Compile now, rather than on first use."""
+        assert self.address
+        return self
 
     @functools.cached_property
     def address(self) -> int:

@@ -14,21 +14,11 @@ MAX_BLOCK = 32
 
 @kernel
 def raw_product(args: Arguments, isa: Isa) -> None:
-    """sums = operand · weights, for a range of vectors, as the tile leaves them. `sums` is where
-    the first vector goes. Each `block` of vectors meets all rows before the next is read."""
-    operand, operand_pitch = args.pointer("operand"), args.integer("operand_pitch")
-    sums, sums_pitch = args.pointer("sums", F32), args.integer("sums_pitch")
-    count, block, (first, stop) = (
-        args.count("rows"),
-        args.integer("block"),
-        args.words("vectors", 2),
-    )
-    tiles = Tiles(args, isa, sums_pitch)
-    tiles.space_rows(operand_pitch)
-    with loop(first, stop, block) as vector, tiles.row_tiles(count) as (row, rows):
-        left = operand.plus_bytes(row * operand_pitch)
-        to = sums.plus_bytes(row * sums_pitch) + (vector - first) * isa.lanes
-        tiles.multiply(left, rows, tiles.panel(vector), minimum(stop - vector, block), to)
+    """sums = operand · weights, for a range of vectors: see `Tiles.multiply_all`."""
+    operand, pitch = args.pointer("operand"), args.integer("operand_pitch")
+    vectors, block = args.words("vectors", 2), args.integer("block")
+    tiles = Tiles(args, isa, args.integer("sums_pitch"))
+    tiles.multiply_all(operand, pitch, args.count("rows"), vectors, block, args.pointer("sums"))
 
 
 @kernel
@@ -53,9 +43,7 @@ def added_product(args: Arguments, isa: Isa) -> None:
                 place.store(place.load(lanes, used) + (sums + i * block + at).load(lanes), used)
 
 
-def prefetch_run(start: Pointer, count: Value) -> None:
+def prefetch_run(start: Pointer, count: Value, to_write: bool = False) -> None:
     """Ask for `count` elements that an epilogue will touch, so that they come during the tile."""
-    size = count * start.element.size
-    with loop(0, size, CACHE_LINE) as offset:
-        start.plus_bytes(offset).prefetch()
-    start.plus_bytes(size - 1).prefetch()
+    with loop(start.address & -CACHE_LINE, (start + count).address, CACHE_LINE) as line:
+        Pointer.at(line).prefetch(to_write=to_write)

@@ -2,7 +2,8 @@
 
 A matrix has `depth` rows, and columns that come in `gates` sets of `units`. Packed, its vectors
 of columns go in the order [vector of units][gate], so that one run of panels holds all that an
-epilogue needs for some units. Units and depth are padded with zeros.
+epilogue needs for some units. Units that do not fill a last vector follow each other closely, gate
+after gate: 36 units of 4 gates make 9 vectors of 16, not 12. The rest is padded with zeros.
 """
 
 from collections.abc import Sequence
@@ -11,18 +12,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.control import Variable, cases, loop, when
+from pydnn.codegen.control import Span, Variable, cases, loop, when
 from pydnn.codegen.formats import ELEMENTS, Format
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Call, Count, kernel
+from pydnn.codegen.multiply import multiply
 from pydnn.codegen.pointers import Pointer
 from pydnn.codegen.precision import Precision
-from pydnn.codegen.tile import PANEL, Product, multiply, panel_row_size
+from pydnn.codegen.tile import PANEL, Product, panel_row_size
 from pydnn.codegen.values import (
     F32,
     I32,
     U32,
+    Int,
     Value,
+    concatenate,
     constant,
     interleave,
     minimum,
@@ -64,7 +68,7 @@ class Panels:
 
     @property
     def vectors(self) -> int:
-        return ceil_div(self.units, self.isa.lanes) * self.gates
+        return ceil_div(self.units * self.gates, self.isa.lanes)
 
     @property
     def pitch(self) -> int:
@@ -116,10 +120,21 @@ class Panels:
         if self.precision.pairs_columns:
             values = values.reshape(-1, lanes, PANEL).swapaxes(1, 2)
         values = values.reshape(count, self.segments, self.groups, PANEL, lanes, group)
-        values = values.transpose(1, 2, 5, 0, 3, 4).reshape(self.segments, -1, count * PANEL, lanes)
-        values = values[:, : self.depth, : self.vectors]
-        values = values.reshape(self.segments, self.depth, -1, self.gates, lanes).swapaxes(2, 3)
-        return np.reshape(values, (self.segments, self.depth, self.gates, -1))[..., : self.units]
+        values = values.transpose(1, 2, 5, 0, 3, 4).reshape(
+            self.segments, -1, count * PANEL * lanes
+        )
+        return values[:, : self.depth, self.columns()]
+
+    def columns(self) -> Array:
+        """For each gate and unit, its column of the packed matrix."""
+        gate, unit = np.ogrid[: self.gates, : self.units]
+        first = unit - unit % self.isa.lanes
+        return (
+            first * self.gates
+            + gate * np.minimum(self.units - first, self.isa.lanes)
+            + unit
+            - first
+        )
 
 
 @kernel
@@ -131,13 +146,16 @@ def _pack(args: Arguments, isa: Isa, precision: Precision, dtype: DataType) -> N
     column_sums = args.pointer("column_sums", I32)
     depth, gates, (first, stop) = args.count("depth"), args.integer("gates"), args.words("units", 2)
     row_size = panel_row_size(isa.geometry, precision)
+    vectors = first * gates // lanes, (stop * gates + lanes - 1) // lanes
 
-    with loop(0, depth, lanes) as k, loop(first, stop, lanes) as unit, loop(gates) as gate:
-        corner = source.plus_bytes(k * depth_stride + unit * unit_stride + gate * gate_stride)
-        rows = _load_square(corner, depth_stride, unit_stride, depth - k, stop - unit, lanes)
+    with loop(0, depth, lanes) as k, loop(*vectors) as vector:
+        unit = vector // gates * lanes
+        corner = source.plus_bytes(k * depth_stride + unit * unit_stride)
+        extent = minimum(depth - k, lanes), gates, minimum(stop - unit, lanes)
+        strides = depth_stride, gate_stride, unit_stride
+        rows = _load_square(corner, extent, strides, vector % gates, lanes)
         if dtype is not precision.weights:
             rows = [Format.of(dtype).decode(row) for row in rows]
-        vector = unit // lanes * gates + gate
         half = vector % PANEL
         start = panels.plus_bytes(vector // PANEL * pitch + k // group * row_size)
         for index in range(0, lanes, group):
@@ -177,33 +195,44 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 
 
 def _load_square(
-    corner: Pointer,
-    row_stride: Value,
-    column_stride: Value,
-    rows: Value,
-    columns: Value,
-    lanes: int,
+    corner: Pointer, extent: Sequence[Value], strides: Sequence[Value], vector: Value, lanes: int
 ) -> list[Value]:
-    """`lanes` vectors, with zeros past the matrix's last row and column."""
+    """One vector of columns from each row of a block of [rows][gates][units], padded with zeros."""
+    (rows, gates, units), (row_stride, gate_stride, unit_stride) = extent, strides
     element, zero = corner.element, constant(0, corner.element.vector(lanes))
-    square, is_whole = [Variable(zero) for _ in range(lanes)], (rows >= lanes) & (columns >= lanes)
+    square = [Variable(zero) for _ in range(lanes)]
+    is_whole, start = (
+        rows.equals(lanes) & units.equals(lanes),
+        corner.plus_bytes(vector * gate_stride),
+    )
 
     def take(vectors: Sequence[Value]) -> None:
         for variable, vector in zip(square, vectors, strict=True):
             variable.value = vector
 
     with cases() as case:
-        with case(is_whole & column_stride.equals(element.size)):
-            take([corner.plus_bytes(row_stride * i).load(lanes) for i in range(lanes)])
+        with case(is_whole & unit_stride.equals(element.size)):
+            take([start.plus_bytes(row_stride * i).load(lanes) for i in range(lanes)])
         with case(is_whole & row_stride.equals(element.size)):
-            take(
-                transposed([corner.plus_bytes(column_stride * j).load(lanes) for j in range(lanes)])
-            )
+            take(transposed([start.plus_bytes(unit_stride * j).load(lanes) for j in range(lanes)]))
         with case():
-            copy = Pointer.on_stack(element, lanes * lanes)
+            copy, first = Pointer.on_stack(element, lanes * lanes), vector * lanes
             for index in range(lanes):
                 (copy + index * lanes).store(zero)
-            with loop(minimum(rows, lanes)) as i, loop(minimum(columns, lanes)) as j:
-                copy[i * lanes + j] = corner.plus_bytes(i * row_stride + j * column_stride).load()
+            with loop(first, minimum(first + lanes, gates * units)) as j:
+                column = corner.plus_bytes(j // units * gate_stride + j % units * unit_stride)
+                with loop(rows) as i:
+                    copy[i * lanes + j - first] = column.plus_bytes(i * row_stride).load()
             take([(copy + i * lanes).load(lanes) for i in range(lanes)])
     return [variable.value for variable in square]
+
+
+def gate_columns(sums: Pointer, span: Span, gate: int, gates: Int, lanes: int) -> Value:
+    """One gate's values for a span of units, from a row in packed order that begins with them.
+
+    In a partial span, the lanes past its count hold anything.
+    """
+    if span.count is not None:
+        return (sums + span.count * gate).load(lanes)
+    parts = range(0, span.lanes, lanes)
+    return concatenate([(sums + (gates * at + gate * lanes)).load(lanes) for at in parts])

@@ -46,6 +46,8 @@ class Planning:
         self, slots: Mapping[str, Slot], strides: Mapping[str, tuple[int, ...]], threads: int
     ) -> None:
         self.threads = threads
+        self.is_brief = False
+        """Set this if the call is worth sharing only with workers that are awake."""
         self._slots, self._strides = slots, strides
         self._numbers = {name: number for number, name in enumerate(slots, FIRST_TENSOR)}
         self._constants = bytearray()

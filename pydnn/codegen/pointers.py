@@ -81,10 +81,11 @@ class Pointer:
         else:
             self._store_in_pieces(value, count)
 
-    def prefetch(self, *, to_level: int = 1) -> None:
-        """Harmless at any address."""
+    def prefetch(self, *, to_level: int = 1, to_write: bool = False) -> None:
+        """Harmless at any address. `to_write` also takes the line away from other cores."""
         ir.declare("llvm.prefetch", "void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        ir.emit(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 {4 - to_level}, i32 1)")
+        hints = f"i32 {to_write:d}, i32 {4 - to_level}, i32 1"
+        ir.emit(f"call void @llvm.prefetch.p0(ptr {self.name}, {hints})")
 
     def acquire(self) -> Value:
         """Load a word, and see all that was written before it was released."""

@@ -17,7 +17,7 @@ Node: TypeAlias = "Call | Repeat | Parallel"
 
 
 class Repeat(NamedTuple):
-    """Run `body` at `turns` steps that lie `stride` apart, from the current step on.
+    """Run `body` at `turns` steps that lie `stride` apart, from `ahead` of the current one on.
 
     Steps from `limit` on are left out. The outermost current step is 0.
     """
@@ -27,6 +27,7 @@ class Repeat(NamedTuple):
     stride: int = 1
     limit: int = 1 << 62
     backwards: bool = False
+    ahead: int = 0
 
 
 class Parallel(NamedTuple):
@@ -44,7 +45,7 @@ class Tag(enum.IntEnum):
     """An encoded node is its size in words, a tag or else a kernel's address, and then:"""
 
     REPEAT = 1
-    """turns, stride, limit, backwards, and the nodes of the body."""
+    """turns, stride, limit, backwards, ahead, and the nodes of the body."""
     PARALLEL = 2
     """n, n + 1 offsets from this node that bound the shares, and their nodes."""
 
@@ -73,7 +74,7 @@ class Program:
                 words += 0, node.kernel.address
                 node.kernel.encode(node.arguments, words, self.kernels)
             elif isinstance(node, Repeat):
-                words += 0, Tag.REPEAT, node.turns, node.stride, node.limit, node.backwards
+                words += 0, Tag.REPEAT, *node[1:]
                 self._encode(node.body, words, is_shared)
             else:
                 self._encode_parallel(node.shares, words, is_shared)

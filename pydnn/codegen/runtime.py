@@ -16,15 +16,17 @@ from pydnn.codegen.kernel import routine
 from pydnn.codegen.pointers import Pointer
 from pydnn.codegen.processor import kernel_float_mode, pause
 from pydnn.codegen.program import Tag
-from pydnn.codegen.values import BOOL, Value, constant, minimum, select
+from pydnn.codegen.values import BOOL, Value, constant, minimum
 
 # Words that different threads write lie this far apart: two cache lines, since cores fetch pairs.
 APART = 16
 
 # In pauses, which take 10 to 60 ns each.
-_PATIENCE = 32  # before taking another thread's share
+_PATIENCE = 64  # before taking another thread's share
 _YIELD_EVERY = 128  # in case the thread that we wait for needs this core
 _SPIN = 8192  # before an idle worker sleeps
+
+_WAKE_EVERY = 64
 
 
 class TeamField(enum.IntEnum):
@@ -36,6 +38,7 @@ class TeamField(enum.IntEnum):
     YIELD = 3
     BUSY = APART
     PHASE = APART + 1  # how many Parallel nodes have ever run
+    DECLINED = APART + 2  # how many brief calls found a worker asleep
     SIZE = 2 * APART
 
 
@@ -63,13 +66,16 @@ class State(enum.IntEnum):
 
 @routine
 def run_program(name: str, isa: Isa) -> None:
-    """`run(frame)`, where a frame is: the team, the program, the threads to use, the buffers."""
+    """`run(frame)`, where a frame is: the team, the program, the threads to use, whether the
+    call is brief, and the buffers."""
     _define_walkers()
     with function(name, 1) as (address,), kernel_float_mode():
         frame = Pointer.at(address)
-        team, program, buffers = Pointer.at(frame[0]), frame[1], (frame + 3).address
+        team, program, buffers = Pointer.at(frame[0]), frame[1], (frame + 4).address
         threads = minimum(frame[2], (team + TeamField.WORKERS).acquire() + 1)
         has_team = Variable(threads > 1)
+        with when(has_team.value & (frame[3] > 0)):
+            has_team.value = _is_team_at_hand(team, threads)
         with when(has_team.value):
             has_team.value = (team + TeamField.BUSY).replace(0, 1)
         with cases() as case:
@@ -100,6 +106,18 @@ def serve(name: str, isa: Isa) -> None:
                 spins.value = 0
 
 
+def _is_team_at_hand(team: Pointer, threads: Value) -> Value:
+    """Waking a worker takes longer than a brief call does, so only one in many calls tries.
+
+    If calls come in quick succession, the worker then stays awake for all that follow.
+    """
+    is_at_hand = Variable(constant(1, BOOL))
+    with when((_seat(team, threads - 1) + SeatField.STATE).acquire().equals(State.ASLEEP)):
+        (team + TeamField.DECLINED).release(count := (team + TeamField.DECLINED).acquire() + 1)
+        is_at_hand.value = (count % _WAKE_EVERY).equals(0)
+    return is_at_hand.value
+
+
 def _lead(team: Pointer, program: Value, buffers: Value, threads: Value) -> None:
     """Invite the workers, take part, and see that none is left inside the call."""
     with loop(threads) as index:
@@ -114,7 +132,8 @@ def _lead(team: Pointer, program: Value, buffers: Value, threads: Value) -> None
     team[TeamField.PHASE] = own[SeatField.PHASE]
     with loop(1, threads) as index:
         state, spins = _seat(team, index) + SeatField.STATE, Variable(0)
-        state.replace(State.INVITED, State.IDLE)
+        with when(state.acquire().equals(State.INVITED)):
+            state.replace(State.INVITED, State.IDLE)
         with while_(lambda: state.acquire().equals(State.WORKING)):
             _idle(team, spins)
 
@@ -146,16 +165,19 @@ def _walker(name: str) -> Iterator[tuple[Pointer, Callable[[Value], object], Poi
                 begin, stop = ((node + node[share + at]).address for at in (3, 4))
                 return call("walk_alone", begin, stop, buffers, step, seat)
 
-            with case(node[1].equals(Tag.REPEAT)):
-                count, stride, limit, backwards = (node[index] for index in range(2, 6))
-                count = minimum(count, (limit - step + stride - 1) // stride)
-                with loop(count) as turn:
-                    at = step + stride * select(backwards > 0, count - 1 - turn, turn)
-                    call(name, (node + 6).address, after, buffers, at, seat)
-            with case(node[1].equals(Tag.PARALLEL)):
-                yield node, run_share, Pointer.at(seat)
-            with case():
+            with case(node[1] > max(Tag)):
                 call(node[1], (node + 2).address, buffers, step)
+            with case(node[1].equals(Tag.REPEAT)):
+                turns, stride, limit, backwards, ahead = (node[index] for index in range(2, 7))
+                start = step + ahead
+                stop = minimum(start + turns * stride, limit)
+                with loop(start, stop, stride) as forwards:
+                    at = Variable(forwards)
+                    with when(backwards > 0):
+                        at.value = start + (stop - 1 - forwards) // stride * stride
+                    call(name, (node + 7).address, after, buffers, at.value, seat)
+            with case():
+                yield node, run_share, Pointer.at(seat)
 
 
 def _share_out(shares: Value, run_share: Callable[[Value], object], seat: Pointer) -> None:

@@ -28,7 +28,7 @@ class Team:
         self._seats = self._words[TeamField.SIZE :].reshape(MAX_THREADS, -1)
         self._kernels = [run_program(self._isa)]
         self.address = address_of(self._words)
-        self.run = ctypes.CFUNCTYPE(None, _WORD)(self._kernels[0].address)
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._kernels[0].address)
         """Run the program of a frame, with the GIL released."""
         self.size = 1
         """The most threads asked for so far. The system may have granted fewer."""

@@ -1,8 +1,11 @@
 """Memory descriptors: the shape, type and layout of a tensor."""
 
+import collections
+import contextlib
 import ctypes
 import functools
 import math
+import mmap
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -10,6 +13,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
+from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import integer, sequence
@@ -17,6 +21,9 @@ from pydnn.core.values import integer, sequence
 PAGE = 4096
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+_WORTH_ALIGNING = 2048
+_WORTH_HUGE_PAGES = 96 << 10
+_rest_of_huge_page = collections.deque[Array](maxlen=1)
 
 # A tag lists the axes from the outermost in memory to the innermost; "a" is the first of dims.
 _TAG_ALIASES = {
@@ -100,7 +107,7 @@ class MemoryDesc:
     def plain(self) -> "MemoryDesc":
         return self if self.layout is None else self.replace(layout=None)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of elements, padding aside."""
         return math.prod(self.dims)
@@ -112,8 +119,11 @@ class MemoryDesc:
 
     def allocate(self) -> Array:
         """An uninitialized array with these dims, type and strides."""
-        if self.is_dense or not self.size:
+        if self.size < _WORTH_ALIGNING and (self.is_dense or not self.size):
             return np.empty(self.dims, self.dtype.numpy)
+        if self.is_dense:  # whole vectors are stored faster, and threads share no cache line
+            raw = np.empty(self.size * self.dtype.size + CACHE_LINE, np.uint8)
+            return np.ndarray(self.dims, self.dtype.numpy, raw, -address_of(raw) % CACHE_LINE)
         span = 1 + sum((n - 1) * step for n, step in zip(self.dims, self.strides, strict=True))
         strides = [step * self.dtype.size for step in self.strides]
         return np.ndarray(self.dims, self.dtype.numpy, np.zeros(span, self.dtype.numpy), 0, strides)
@@ -186,8 +196,8 @@ def as_array(name: str, tensor: object) -> Array:
         raise InvalidArguments(f"{name}: NumPy cannot view this tensor: {error}") from error
 
 
-_word_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 
 def address_of(array: Array) -> int:
@@ -196,7 +206,7 @@ def address_of(array: Array) -> int:
     This reads the field that NumPy's `PyArray_DATA` reads, which is part of its stable ABI.
     `array.ctypes.data` takes several times as long, and a streaming step needs a dozen addresses.
     """
-    return _word_at(id(array) + _DATA_FIELD).value
+    return _FIRST_FIELDS[id(array) // _WORD]
 
 
 def aligned_zeros(count: int, dtype: Any, alignment: int = CACHE_LINE) -> Array:
@@ -207,5 +217,31 @@ def aligned_zeros(count: int, dtype: Any, alignment: int = CACHE_LINE) -> Array:
 
 
 def streaming_zeros(size: int) -> Array:
-    """Bytes that kernels will read over and over, such as packed weights."""
-    return aligned_zeros(size, np.uint8, PAGE)
+    """Page-aligned bytes that kernels will read over and over, such as packed weights.
+
+    Large ones lie in huge pages. Small pages land anywhere in the second-level cache, so some of
+    its sets overflow long before it is full. Neighbours share a huge page, so as not to waste it.
+    """
+    if size < _WORTH_HUGE_PAGES:
+        return aligned_zeros(size, np.uint8, PAGE)
+    if size >= _HUGE_PAGE:
+        return _huge_pages(round_up(size, _HUGE_PAGE))[:size]
+    try:
+        room = _rest_of_huge_page.pop()
+    except IndexError:
+        room = _huge_pages(_HUGE_PAGE)
+    if room.size < size:
+        room = _huge_pages(_HUGE_PAGE)
+    _rest_of_huge_page.append(room[round_up(size, PAGE) :])
+    return room[:size]
+
+
+def _huge_pages(size: int) -> Array:
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    raw = np.frombuffer(mapping, np.uint8)
+    return raw[-address_of(raw) % _HUGE_PAGE :][:size]

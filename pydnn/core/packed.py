@@ -3,19 +3,22 @@
 from typing import Any
 
 from pydnn.core.dtypes import Array
-from pydnn.core.memory import Layout, MemoryDesc
+from pydnn.core.memory import Layout, MemoryDesc, address_of
 
 
 class Packed:
     """An opaque, immutable copy of a tensor, made by `reorder`. `md` describes it."""
 
-    __slots__ = ("_data", "_layout", "_md", "_other_forms", "_scales")
+    __slots__ = ("_address", "_data", "_layout", "_md", "_other_forms", "_scales")
+
+    strides = ()
 
     def __init__(self, plain: Array, md: MemoryDesc, scales: tuple[float, ...] | None) -> None:
         assert md.layout is not None and (plain.shape, plain.dtype) == (md.dims, md.dtype.numpy)
         self._md, self._layout, self._scales = md, md.layout, scales
         self._data = md.layout.pack(plain)
         self._data.flags.writeable = False
+        self._address = address_of(self._data)
         self._other_forms: dict[Layout | None, Array | Packed] = {}
 
     @property
@@ -27,8 +30,8 @@ class Packed:
         return self._layout
 
     @property
-    def data(self) -> Array:
-        return self._data
+    def address(self) -> int:
+        return self._address
 
     @property
     def scales(self) -> tuple[float, ...] | None:

@@ -200,13 +200,16 @@ class Primitive:
         run = self._executor.bind(tensors)
 
         def call() -> Outputs:
+            run()
+            return outputs.copy()
+
+        def prepare_and_call() -> Outputs:
             for slot, source in indices:
                 checked = source.copy()
                 slot.check_bounds(checked)
                 tensors[slot.name][...] = checked
             for array in sums:
                 array.fill(0)
-            run()
-            return outputs.copy()
+            return call()
 
-        return call
+        return prepare_and_call if indices or sums else call

@@ -80,6 +80,8 @@ class Slot:
             raise self._error(f"values from {low} to {high}", f"{array.flat[index]} at {index}")
 
     def _check_packed(self, packed: Packed) -> Array | Packed:
+        if packed.md is self.md and not self.scales:  # made for this very slot
+            return packed
         owner, md = packed.layout.owner, packed.md
         if self.packed_for is None:
             raise self._error("a plain array", f"weights packed for {owner}")
@@ -121,6 +123,11 @@ class Signature:
         self.outputs = tuple(s.name for s in self.slots.values() if s.is_output)
         self.bounded = [slot for slot in self.slots.values() if slot.bounds]
         self._sums = [slot for slot in self.slots.values() if slot.is_sum]
+        # What an input is in the usual case, where one comparison spares it the full check.
+        self._usual = [
+            (s.name, s, None if s.is_output or s.is_workspace else (s.md.dims, s.md.dtype.numpy))
+            for s in self.slots.values()
+        ]
 
     def complete(self, given: Mapping[str, object]) -> Tensors:
         """Check what the caller gave and allocate the rest. Nothing of theirs is written."""
@@ -128,8 +135,11 @@ class Signature:
             raise unknown("tensor name", min(given.keys() - self.slots.keys()), self.slots)
         tensors: Tensors = {}
         passed_outputs = []
-        for name, slot in self.slots.items():
-            if (tensor := given.get(name)) is not None:
+        for name, slot, usual in self._usual:
+            tensor = given.get(name)
+            if type(tensor) is np.ndarray and (tensor.shape, tensor.dtype) == usual:
+                tensors[name] = tensor
+            elif tensor is not None:
                 tensors[name] = slot.check(tensor)
                 if slot.is_output:
                     passed_outputs.append(slot)
@@ -144,6 +154,8 @@ class Signature:
         return tensors
 
     def sums_to_clear(self, given: Mapping[str, object]) -> list[str]:
+        if not self._sums:
+            return []
         return [s.name for s in self._sums if not s.accumulates or given.get(s.name) is None]
 
 

@@ -31,7 +31,8 @@ class JitFixed(JitImplementation[Run]):
         run, cell, lanes = self.problem, self.problem.parameters, self.isa.lanes
         kind, formats, F, H = cell.kind, cell.formats, cell.feature_size, cell.units
         # h has 16 bits, so the tile's byte products are of no use.
-        w, u = (Panels(self.isa, WidenedInt8(), depth, H, kind.gates) for depth in (F, H))
+        padded = round_up(H, lanes)
+        w, u = (Panels(self.isa, WidenedInt8(), depth, padded, kind.gates) for depth in (F, H))
         if lanes not in cell.packed:
             cell.packed[lanes] = _packed(cell, w, u)
         weights = planning.derived(lambda _: cell.packed[lanes])
@@ -99,6 +100,6 @@ def _packed(cell: Parameters, w: Panels, u: Panels) -> Array:
 
 def _columns(rows: Array, panels: Panels) -> Array:
     """From [gate][unit] to [vector of units][gate][lane], along each row."""
-    lanes, gates = panels.isa.lanes, rows.reshape(len(rows), panels.gates, panels.units)
-    padded = np.pad(gates, [(0, 0), (0, 0), (0, -panels.units % lanes)])
+    lanes, gates = panels.isa.lanes, rows.reshape(len(rows), panels.gates, -1)
+    padded = np.pad(gates, [(0, 0), (0, 0), (0, panels.units - gates.shape[2])])
     return padded.reshape(len(rows), panels.gates, -1, lanes).swapaxes(1, 2).reshape(len(rows), -1)

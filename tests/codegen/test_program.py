@@ -45,6 +45,16 @@ def test_nested_repeats_stop_at_the_limit(backwards):
     assert log[1 : 1 + log[0]].tolist() == sorted(range(10), reverse=backwards)
 
 
+def test_a_repeat_looks_ahead_up_to_the_limit():
+    log = np.zeros(20, "i")
+
+    def program(at, planning):
+        return [Repeat([Repeat([note_step(current_isa())(**at)], 2, limit=9, ahead=4)], 4, 4)]
+
+    run(program, log=log)
+    assert log[1 : 1 + log[0]].tolist() == [4, 5, 8]
+
+
 @pytest.mark.parametrize("threads", [1, 2, 9], indirect=True)
 @pytest.mark.parametrize("shares", [2, 7, 300])
 def test_each_share_runs_once_and_all_meet(threads, shares):

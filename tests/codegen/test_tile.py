@@ -4,9 +4,10 @@ import pytest
 from pydnn.codegen.isa import Isa, current_isa
 from pydnn.codegen.kernel import Count
 from pydnn.codegen.matmul import raw_product
+from pydnn.codegen.multiply import multiply
 from pydnn.codegen.packing import Panels, Source
 from pydnn.codegen.precision import precision_for
-from pydnn.codegen.tile import multiply, tile_rows
+from pydnn.codegen.tile import tile_rows
 from pydnn.core.dtypes import DataType
 from tests.support.guarded import GEOMETRIES, guarded
 from tests.support.native import run

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pydnn import InvalidArguments, MemoryDesc
+from pydnn.core.memory import streaming_zeros
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,19 @@ def test_an_array_gives_its_order_of_axes():
 def test_refusals(arguments, message):
     with pytest.raises(InvalidArguments, match=message):
         MemoryDesc(*arguments)
+
+
+def test_large_arrays_begin_on_a_cache_line():
+    for dims in ((2049,), (7, 999), (100, 3, 50)):
+        array = MemoryDesc(dims).allocate()
+        assert (array.shape, array.ctypes.data % 64, array.flags.c_contiguous) == (dims, 0, True)
+
+
+def test_streaming_memory_is_zero_aligned_and_nobody_elses():
+    arrays = [streaming_zeros(size) for size in (0, 5, 100_001, 1 << 20, 999_999, 2 << 20, 100_000)]
+    for number, array in enumerate(arrays):
+        assert not array.any() and (not array.size or array.ctypes.data % 4096 == 0)
+        array[:] = number
+    assert all((array == number).all() for number, array in enumerate(arrays))
+    with pytest.raises(MemoryError):
+        streaming_zeros(1 << 60)

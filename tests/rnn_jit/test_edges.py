@@ -7,10 +7,11 @@ import pytest
 
 import pydnn
 from pydnn.codegen import compiler
-from pydnn.codegen.isa import forced
-from pydnn.codegen.tile import tile_rows
+from pydnn.codegen.isa import current_isa, forced
+from pydnn.codegen.tile import ride_size, tile_rows
 from pydnn.rnn.jit import crew
-from pydnn.rnn.jit.partition import Partition
+from pydnn.rnn.jit.hoisting import Hoisting
+from pydnn.rnn.jit.partition import MAX_SOLO_UNITS, Partition
 from pydnn.testing.data import generate
 from pydnn.testing.oracle import Oracle
 from tests.support.guarded import GEOMETRIES, Fenced, guarded
@@ -34,9 +35,9 @@ def run_guarded(pd, args, at_start):
     return results
 
 
-def check(desc, at_start=False):
+def check(desc, at_start=False, trains=True):
     inputs, diff_dst, attr = data = generate(desc)
-    trains = desc.dtype.is_float
+    trains &= desc.dtype.is_float
     fwd = pydnn.rnn_fwd_pd(desc, "forward_training" if trains else "forward_inference", attr, "jit")
     out = run_guarded(fwd, inputs, at_start)
     oracle = Oracle(desc, data, out.get("workspace"))
@@ -74,6 +75,13 @@ def test_narrow_types_around_the_tile(geometry, dtype):
             check(describe("augru", units, T=3, MB=MB, SLC=units + 2, dtype=dtype))
 
 
+def share(monkeypatch, way):
+    def partition(work, directions, *_):
+        return way._replace(directions=min(way.directions, directions))
+
+    monkeypatch.setattr(crew, "partition", partition)
+
+
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize("cell", CELLS)
 def test_every_way_to_share_the_work(cell, is_ragged, monkeypatch):
@@ -84,14 +92,57 @@ def test_every_way_to_share_the_work(cell, is_ragged, monkeypatch):
         ["concat", "sum", "right2left", "left2right", "concat"],
         strict=True,
     ):
-
-        def partition(work, directions, *_, way=way):
-            return Partition(min(way[0], directions), *way[1:])
-
-        monkeypatch.setattr(crew, "partition", partition)
+        share(monkeypatch, Partition(*way[:3]))
+        monkeypatch.setattr(crew, "crews_per_share", lambda *_, turns=way[3]: turns)
         check(
             describe(cell, 50, T=9, MB=13, SLC=50, L=2, direction=direction, with_lengths=is_ragged)
         )
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("geometry", ["avx512", "avx2", "generic"])
+def test_one_row_whose_input_product_rides(geometry, cell, monkeypatch):
+    monkeypatch.setattr("pydnn.core.settings._chosen_threads", 3)
+    booked, before = [], Hoisting.before
+    monkeypatch.setattr(Hoisting, "before", lambda *a: booked.append(before(*a)) or booked[-1])
+    with forced(GEOMETRIES[geometry]) as isa:
+        size = ride_size(isa.geometry)
+        monkeypatch.setattr(crew, "chunk_steps", lambda *_: size)
+        units = 3 * size * isa.lanes + 5
+        for parts, T, SLC, options in (
+            (1, 2 * size, units, {"L": 2, "direction": "sum"}),
+            (2, 3 * size - 1, 7, {"direction": "right2left"}),
+            (3, 2 * size + 1, units + 9, {"with_lengths": True}),
+        ):
+            share(monkeypatch, Partition(parts=parts))
+            booked.clear()
+            check(describe(cell, units, T=T, MB=1, SLC=SLC, **options), at_start=parts == 2)
+            assert any(calls for calls, _ in booked)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "u8"])
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("cell", CELLS)
+def test_rows_that_go_solo(cell, is_fed, dtype, monkeypatch):
+    monkeypatch.setattr("pydnn.core.settings._chosen_threads", 4)
+    for units, T, MB, options in (
+        (1, 2, 1, {}),
+        (53, 49, 1, {"L": 2, "direction": "sum"}),
+        (32, 32, 2, {"direction": "concat"}),
+        (MAX_SOLO_UNITS - 3 * (cell == "lstm"), 17, 1, {"direction": "right2left"}),
+    ):
+        share(monkeypatch, Partition(2, MB, 1, is_solo=True, is_fed=is_fed))
+        desc = describe(cell, units, T=T, MB=MB, SLC=units, dtype=dtype, **options)
+        check(desc, at_start=T == 17, trains=False)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "u8"])
+def test_parts_that_begin_inside_a_panel(dtype, monkeypatch):
+    share(monkeypatch, Partition(parts=3))
+    lanes = current_isa().lanes
+    for cell, MB, T in itertools.product(("lbr_gru", "augru"), (1, 9), (1, 5)):
+        desc = describe(cell, 9 * lanes - 3, T=T, MB=MB, SLC=11, dtype=dtype)
+        check(desc, trains=False)
 
 
 def test_inference_scratch_does_not_grow_with_time():
@@ -109,5 +160,5 @@ def test_new_sizes_compile_nothing(monkeypatch):
 
     run(50, 64, 128)
     monkeypatch.setattr(compiler, "link", None)
-    for sizes in ((1, 1, 5), (300, 7, 33), (2, 200, 150)):
+    for sizes in ((1, 1, 5), (300, 7, 33), (2, 200, 150), (99, 1, 24), (99, 1, 300)):
         assert np.isfinite(run(*sizes)).all()

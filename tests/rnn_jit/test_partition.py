@@ -5,13 +5,22 @@ import pytest
 from pydnn.codegen.isa import AVX2, AVX512, GENERIC
 from pydnn.codegen.matmul import MAX_BLOCK
 from pydnn.core.arithmetic import split
-from pydnn.rnn.jit.partition import Work, block_vectors, chunk_steps, partition
+from pydnn.rnn.jit.partition import (
+    MAX_SOLO_UNITS,
+    Partition,
+    Work,
+    block_vectors,
+    chunk_steps,
+    crews_per_share,
+    is_brief,
+    partition,
+)
 
 L2 = 512 * 1024
 
 
 def work(steps, batch, units, is_backward=False):
-    return Work(steps, batch, units, units, 3, 1, 4, is_backward)
+    return Work(steps, 1, batch, units, units, 3, 1, 4, is_backward, units <= MAX_SOLO_UNITS)
 
 
 @pytest.mark.parametrize("geometry", [AVX512, AVX2, GENERIC], ids=lambda g: g.name)
@@ -20,10 +29,12 @@ def test_every_thread_count_gets_a_valid_partition(geometry):
     for threads, batch, units, directions in sizes:
         way = partition(work(100, batch, units), directions, threads, geometry, L2)
         assert 1 <= way.threads <= threads
+        assert not way.is_solo or (way.shares, way.parts) == (batch, 1)
+        assert way.is_solo or not way.is_fed
         assert directions % way.directions == 0
         for count, parts, grain in (
-            (batch, way.shares * way.turns, 1),
-            (units, way.parts, 2 * geometry.lanes),
+            (batch, way.shares * crews_per_share(batch, way.shares), 1),
+            (units, way.parts, geometry.lanes),
         ):
             ranges = split(count, parts, grain)
             assert len(ranges) == parts
@@ -35,15 +46,21 @@ def test_every_thread_count_gets_a_valid_partition(geometry):
 @pytest.mark.parametrize(
     ("problem", "directions", "want"),
     [
-        (work(1, 1, 32), 1, (1, 1, 1)),
-        (work(100, 128, 36), 1, (1, 2, 1)),
-        (work(100, 1, 256), 1, (1, 1, 2)),
-        (work(100, 1, 96), 2, (2, 1, 1)),
+        (work(1, 1, 32), 1, Partition()),
+        (work(100, 128, 36), 1, Partition(shares=2)),
+        (work(100, 1, 256), 1, Partition(parts=2)),
+        (work(100, 1, 150), 2, Partition(directions=2)),
+        (work(100, 1, 40), 1, Partition(is_solo=True, is_fed=True)),
     ],
-    ids=["small stays alone", "batch", "units", "directions"],
+    ids=["small stays alone", "batch", "units", "directions", "a second thread for x"],
 )
 def test_the_rules(problem, directions, want):
-    assert partition(problem, directions, 2, AVX2, L2)[:3] == want
+    assert partition(problem, directions, 2, AVX2, L2) == want
+
+
+def test_a_single_step_does_not_wait_for_a_worker_to_wake():
+    assert is_brief(work(1, 1, 128), AVX2, L2)
+    assert not is_brief(work(100, 1, 128), AVX2, L2)
 
 
 def test_a_large_problem_uses_a_large_machine():
@@ -52,7 +69,7 @@ def test_a_large_problem_uses_a_large_machine():
 
 def test_chunks_and_blocks_fit_their_buffers():
     for rows, units, is_backward in itertools.product((0, 1, 7, 64, 5000), (8, 999), (False, True)):
-        steps = chunk_steps(work(100, rows, units, is_backward), rows, L2)
+        steps = chunk_steps(work(100, rows, units, is_backward), Partition(), rows, AVX2, L2)
         assert steps.bit_count() == 1 and steps >= 1 + is_backward
         for gates in range(1, 5):
             block = block_vectors(rows, gates, AVX2)

@@ -156,7 +156,7 @@ def _poisoned_outputs(pd: RnnPrimitiveDesc) -> dict[str, Array]:
 def _verdict(rows: Iterable[Row], oracle: Oracle, outputs: Arrays) -> Verdict:
     verdict = judge(rows)
     for name, array in outputs.items():
-        whole = None if name == "workspace" else array.base
+        whole = None if array.flags.c_contiguous else array.base
         if whole is not None and np.count_nonzero(whole) > np.count_nonzero(array):
             verdict.failures.append(f"{name}: the padding between its rows was written")
     want = oracle.outputs["dst_layer"]

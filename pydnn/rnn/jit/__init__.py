@@ -6,6 +6,8 @@ rows                where each row of each step lies, in dense and in ragged bat
 activations, stage  a stage of a step: the GEMM tile, with gate math as its epilogue
 forward_cells, backward_cells    that gate math
 crew                scratch and copies for one set of rows
+hoisting            x·W, ahead of the steps
+solo                many steps of one row in one kernel
 forward, backward   the programs
 """
 

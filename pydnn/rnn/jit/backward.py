@@ -68,7 +68,7 @@ class BackwardPass(Pass):
             nodes += self.cleared("diff_src_layer")
         if self.cell.kind.has_attention:
             nodes += self.cleared("diff_attention")
-        _, count, _, turns = self.partition
+        count, turns = self.partition.shares, self.turns
         shares = [_BackwardShare(self, is_first=index == 0) for index in range(count)]
         for d in range(len(self.reversals) if self.batches else 0):
             for l in reversed(range(self.sizes.L)):
@@ -132,8 +132,7 @@ class _BackwardShare(Share):
         cell, scratch = whole.cell, self.planning.scratch
         self.dh, self.dc = self.state_buffer(max(SIC, DIC)), self.state_buffer(DHC)
         self.peephole = scratch(3 * cell.has_peephole * whole.set_pitch)
-        # The last step of a chunk reads the first of the next while it writes its own.
-        self.d = self.chunk_buffer(Sets.count(cell) * whole.set_pitch // F32_SIZE, steps=2)
+        self.d = self.chunk_buffer(Sets.count(cell) * whole.set_pitch // F32_SIZE)
         self.d_projected = self.chunk_buffer(DIC * cell.has_projection)
         self.x, self.h = self.chunk_buffer(SLC), self.chunk_buffer(SIC)
         self.widths = {"x": SLC, "h": SIC, "inner": DHC * (len(stages(cell)) > 1)}
@@ -226,7 +225,7 @@ class _BackwardShare(Share):
             )
             panels, at = whole.matrix(name, l, d, group)
             width, product = whole.sizes.DHC, panels.product(at)
-        sweep = self.sweep_arguments(self.columns(width, part), 1)
+        sweep = self.sweep_arguments(self.columns(width, part), 1, arguments[stage.operand])
         return [
             backward_stage(self.isa, stage, whole.cell)(**arguments, **sweep, **product.arguments())
         ]
@@ -289,28 +288,33 @@ class _BackwardShare(Share):
         source = Source(right.address.plus(units.start * F32_SIZE), right.pitch, F32_SIZE)
         yield panels.pack(source, DataType.f32, at, depth=depth)
         for term in terms:
-            left, to, rows = (
-                self.lefts[term.left],
-                self.gradient(term.weights, l, d),
-                self.whole.shapes[term.weights][0],
-            )
+            left, to = self.lefts[term.left], self.gradient(term.weights, l, d)
+            rows, _, _ = self.whole.shapes[term.weights]
             yield added_product(self.isa)(
-                operand=left.address, operand_pitch=left.pitch, rows=Count(rows), columns=len(units),
-                to=to.address.plus(term.set * to.set_pitch + units.start * F32_SIZE), to_pitch=to.row_pitch,
-                block=block_vectors(rows, 1, self.isa.geometry), **panels.product(at, depth=depth).arguments(),
-            )  # fmt: skip
+                operand=left.address,
+                operand_pitch=left.pitch,
+                rows=Count(rows),
+                columns=len(units),
+                to=to.address.plus(term.set * to.set_pitch + units.start * F32_SIZE),
+                to_pitch=to.row_pitch,
+                block=block_vectors(rows, 1, self.isa.geometry),
+                **panels.product(at, depth=depth).arguments(),
+            )
 
     def _input_gradient(self, l: int, d: int, channels: range) -> Iterator[Call]:
         """It takes the place of the chunk's x, which is transposed by now."""
         whole, lanes = self.whole, self.isa.lanes
         panels, at = whole.matrix("weights_layer", l, d)
         yield raw_product(self.isa)(
-            operand=self.d.address, operand_pitch=self.d.pitch, rows=self.rows.in_steps(whole.chunk),
-            sums=self.x.address.plus(channels.start * F32_SIZE), sums_pitch=self.x.pitch,
+            operand=self.d.address,
+            operand_pitch=self.d.pitch,
+            rows=self.rows.in_steps(whole.chunk),
+            sums=self.x.address,
+            sums_pitch=self.x.pitch,
             vectors=(channels.start // lanes, ceil_div(channels.stop, lanes)),
             block=block_vectors(whole.chunk_rows, 1, self.isa.geometry),
             **panels.product(at, self._offsets(*range(panels.segments))).arguments(),
-        )  # fmt: skip
+        )
         to: Tensor = whole.between if l > 0 else whole.tensor("diff_src_layer")[0]
         source, adds = self.by_chunk(self.x), l == 0 and d == 1
         yield whole.copy(

@@ -12,9 +12,17 @@ from pydnn.codegen.kernel import Address, Call
 from pydnn.codegen.packing import Panels
 from pydnn.codegen.planning import Planning, Tensor, row_pitch
 from pydnn.codegen.program import Node, parallel
-from pydnn.codegen.tile import PANEL
+from pydnn.codegen.tile import tile_rows
 from pydnn.core.arithmetic import ceil_div, round_up, split
-from pydnn.rnn.jit.partition import Work, block_vectors, chunk_steps, partition
+from pydnn.rnn.jit.partition import (
+    MAX_SOLO_UNITS,
+    Work,
+    block_vectors,
+    chunk_steps,
+    crews_per_share,
+    is_brief,
+    partition,
+)
 from pydnn.rnn.jit.rows import Rows, View, copy, ragged_table, table_words
 from pydnn.rnn.jit.stage import CellSpec, cell_numbers
 from pydnn.rnn.jit.weights import Matrices, WeightsLayout, gate_groups
@@ -46,11 +54,17 @@ class Pass:
         is_backward = problem.prop is Prop.backward
         stages = len(gate_groups(desc.cell)) + self.cell.has_projection
         size = F32_SIZE if is_backward else desc.weights_iter.dtype.size
-        work = Work(T * L, MB, DHC, SLC, desc.cell.gates, stages, size, is_backward)
-        self.partition = partition(work, directions, planning.threads, isa.geometry, l2_bytes())
-        self.batches = split(MB, self.partition.shares * self.partition.turns)
+        is_simple = not (problem.is_training or self.cell.is_ragged)
+        may_go_solo = is_simple and max(DHC, DIC) <= MAX_SOLO_UNITS
+        gates = desc.cell.gates
+        self.work = work = Work(T, L, MB, DHC, SLC, gates, stages, size, is_backward, may_go_solo)
+        machine, self.grain = (isa.geometry, l2_bytes()), work.grain(isa.geometry)
+        self.partition = partition(work, directions, planning.threads, *machine)
+        planning.is_brief = is_brief(work, *machine)
+        self.turns = crews_per_share(MB, self.partition.shares)
+        self.batches = split(MB, self.partition.shares * self.turns)
         self.most_rows = max(map(len, self.batches), default=0)
-        self.chunk = chunk_steps(work, self.most_rows, l2_bytes())
+        self.chunk = chunk_steps(work, self.partition, self.most_rows, *machine)
         self.chunk_rows = min(self.chunk, T) * self.most_rows
 
         self.packing: list[Node] = []
@@ -147,23 +161,24 @@ class Share:
         self.rows, self._first_row = self.whole.crew_rows(crew), self.whole.batches[crew].start
 
     def columns(self, count: int, part: int) -> range:
-        """A part's own columns of so many. They begin on a panel, and may be none."""
-        return _parts_of(count, len(self.parts), PANEL * self.isa.lanes)[part]
+        """A part's own columns of so many. They may be none."""
+        return _parts_of(count, len(self.parts), self.whole.grain)[part]
 
-    def together(self, calls: Callable[[int], Iterable[Call]]) -> list[Node]:
-        """Each part makes its calls, and then all meet."""
-        return parallel([list(calls(part)) for part in self.parts])
+    def together(self, *works: Callable[[int], Iterable[Node]]) -> list[Node]:
+        """Each part does its piece of these, one after another, and then all meet."""
+        return parallel([[node for work in works for node in work(part)] for part in self.parts])
 
     def state_buffer(self, width: int, size: int = F32_SIZE, slots: int = 1) -> View:
         """Scratch for a row of each of the crew. Steps take turns at its `slots`."""
         pitch, rows = row_pitch(self.whole.padded(width) * size), self.whole.most_rows
         return View(self.planning.scratch(slots * rows * pitch), pitch, rows * pitch, slots - 1)
 
-    def chunk_buffer(self, width: int, size: int = F32_SIZE, steps: int = 1) -> View:
-        """Scratch for a chunk, or at least so many steps, whose rows follow each other closely."""
+    def chunk_buffer(self, width: int, size: int = F32_SIZE, chunks: int = 1) -> View:
+        """Scratch for so many chunks in turn, whose rows follow each other closely."""
         whole, pitch = self.whole, row_pitch(self.whole.padded(width) * size)
-        rows = whole.padded(max(whole.chunk_rows, steps * whole.most_rows))
-        return View(self.planning.scratch(rows * pitch), pitch, mask=whole.chunk - 1)
+        # A backward pass looks at the place of the step after the last.
+        rows = whole.padded(min(chunks * whole.chunk, whole.sizes.T + 1) * whole.most_rows)
+        return View(self.planning.scratch(rows * pitch), pitch, mask=chunks * whole.chunk - 1)
 
     def by_chunk(self, buffer: View) -> View:
         """A chunk buffer, for the present crew."""
@@ -239,12 +254,17 @@ class Share:
                 arguments["grid"] = self.by_step(grid.address, *grid.strides[:2])
         return arguments
 
-    def sweep_arguments(self, units: range, gates: int) -> dict[str, Any]:
-        block = block_vectors(self.rows.size, gates, self.isa.geometry) * self.isa.lanes
+    def sweep_arguments(self, units: range, gates: int, operand: View) -> dict[str, Any]:
+        rows, is_shared = self.rows.size, len(self.parts) > 1
+        block = block_vectors(rows, gates, self.isa.geometry) * self.isa.lanes
         return {
             "units": (units.start, units.stop),
             "blocks": (ceil_div(len(units), block), block),
-            "prefetches": int(self.rows.size > 1),  # one row is a stream that the hardware follows
+            "prefetches": int(
+                rows > 1 or is_shared
+            ),  # one row is a stream that the hardware follows
+            "foreign": operand,
+            "foreign_size": is_shared * min(rows, tile_rows(self.isa.geometry)) * operand.pitch,
         }
 
 

@@ -1,9 +1,8 @@
 """The forward program. For each crew and layer:
 
     fetch the initial state and the bias
-    for each chunk of steps:
-        x·W for the whole chunk, a real GEMM even at batch 1
-        for each step, for each stage:  h·U and the gate math
+    x·W for the first chunk of steps
+    for each step, for each stage:  h·U and the gate math, and a slice of the next chunk's x·W
     deliver the final state
 
 Its scratch does not grow with T, except for what passes from one layer to the next.
@@ -11,23 +10,23 @@ Its scratch does not grow with T, except for what passes from one layer to the n
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pydnn.codegen.formats import F32_FORMAT, Format
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.kernel import Address, Call
-from pydnn.codegen.matmul import raw_product
 from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node, Repeat, side_by_side
+from pydnn.codegen.program import Node, Parallel, Repeat, side_by_side
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.memory import Scaling
 from pydnn.core.reorder import scale_array
 from pydnn.rnn.jit.crew import F32_SIZE, Pass, Share
 from pydnn.rnn.jit.forward_cells import ForwardSpec, fold_shift, forward_stage, stages
-from pydnn.rnn.jit.partition import block_vectors
+from pydnn.rnn.jit.hoisting import Hoisting
 from pydnn.rnn.jit.rows import View
+from pydnn.rnn.jit.solo import solo_call, solo_steps
 from pydnn.rnn.jit.weights import gate_groups
 from pydnn.rnn.kinds import CellKind, Direction
 from pydnn.rnn.problem import RnnProblem
@@ -43,9 +42,8 @@ class ForwardPass(Pass):
             self.matrix(name, 0, 0)[0].precision.operand(desc.dtype)
             for name in ("weights_iter", inner)
         )
-        self.spec = ForwardSpec(
-            self.cell, problem.is_training, operand, inner_operand, desc.c_dtype, desc.dst_layer.dtype, False
-        )  # fmt: skip
+        types = operand, inner_operand, desc.c_dtype, desc.dst_layer.dtype
+        self.spec = ForwardSpec(self.cell, problem.is_training, *types, adds_to_dst=False)
         self.bias_rows = desc.cell.gates + desc.cell.is_lbr
         # A layer has taken a chunk of its input before it writes there, so one buffer serves all.
         self.between = [
@@ -55,7 +53,7 @@ class ForwardPass(Pass):
 
     def program(self) -> list[Node]:
         nodes = self.packing + (self.cleared("dst_layer") if self.cell.is_ragged else [])
-        together, shares, _, turns = self.partition
+        together, shares, turns = self.partition.directions, self.partition.shares, self.turns
         teams = [[_ForwardShare(self) for _ in range(shares)] for _ in range(together)]
         for first in range(0, len(self.reversals) if self.batches else 0, together):
             nodes += side_by_side([
@@ -64,6 +62,10 @@ class ForwardPass(Pass):
                 for index, share in enumerate(team)
             ])  # fmt: skip
         return nodes
+
+    def spec_for(self, l: int, d: int) -> ForwardSpec:
+        adds = self.desc.direction is Direction.sum and d == 1 and l == self.sizes.L - 1
+        return self.spec._replace(adds_to_dst=adds)
 
     def step_table(self, name: str, scaling: Scaling, rows: int) -> Address:
         """What one unit of an integer sum is worth, for each row of the bias."""
@@ -74,32 +76,42 @@ class ForwardPass(Pass):
         return self.planning.constant(table)
 
 
+class _Part(NamedTuple):
+    """What no other part touches. Side by side, each core would prefetch the other's lines."""
+
+    states: dict[str, View]
+    hoisting: Hoisting
+
+
 class _ForwardShare(Share):
     whole: ForwardPass
 
     def __init__(self, whole: ForwardPass) -> None:
         super().__init__(whole)
-        _, _, _, SLC, SIC, DHC, DIC = whole.sizes
-        spec, self.groups = whole.spec, gate_groups(whole.cell.kind)
-        self.buffers = {
-            "h": self.state_buffer(max(SIC, DIC)),
-            "operand": self.state_buffer(max(SIC, DIC), spec.operand.size, slots=2),
-        }
-        if whole.cell.kind is CellKind.lstm:
-            self.buffers["c"] = self.state_buffer(DHC)
-        if len(stages(whole.cell)) > 1:
-            self.buffers["inner"] = self.state_buffer(DHC, spec.inner.size)
-        if len(self.groups) > 1:
-            self.buffers["update"] = self.state_buffer(DHC)
+        _, _, _, _, SIC, DHC, DIC = whole.sizes
+        spec, self.groups, self.stages = (
+            whole.spec,
+            gate_groups(whole.cell.kind),
+            stages(whole.cell),
+        )
+        self.operands = {"operand": self.state_buffer(max(SIC, DIC), spec.operand.size, slots=2)}
+        if len(self.stages) > 1:
+            self.operands["inner"] = self.state_buffer(DHC, spec.inner.size)
         self.bias = self.planning.scratch((whole.bias_rows + 1) * whole.set_pitch)
         self.projection_bias = self.bias.plus(whole.bias_rows * whole.set_pitch)
         self.peephole = self.planning.scratch(3 * whole.cell.has_peephole * whole.set_pitch)
-        # Each part copies x for itself. That is little work, and spares them a meeting.
-        self.inputs = [self.chunk_buffer(SLC, spec.operand.size) for _ in self.parts]
-        self.input_sums = [
-            [self.chunk_buffer(whole.padded(len(self.columns(DHC, part))) * len(gates)) for gates in self.groups]
+        widths = {"h": max(SIC, DIC)}
+        if whole.cell.kind is CellKind.lstm:
+            widths["c"] = DHC
+        if len(self.groups) > 1:
+            widths["update"] = DHC
+        self.own = [
+            _Part(
+                {name: self.state_buffer(n) for name, n in widths.items()},
+                Hoisting(self, part, spec.operand),
+            )
             for part in self.parts
-        ]  # fmt: skip
+        ]
 
     def program(self, crews: range, d: int) -> list[Node]:
         nodes = []
@@ -111,37 +123,47 @@ class _ForwardShare(Share):
 
     def _layer(self, l: int, d: int) -> list[Node]:
         T, chunk = self.whole.sizes.T, self.whole.chunk
-        arguments = self.layer_arguments(l, d) | self.buffers | {"dst": self._output(l, d)}
-        begin, multiply_inputs = (
-            partial(self._begin, l, d, arguments),
-            partial(self._multiply_inputs, l, d),
-        )
-        step: list[Node] = []
-        for index in range(len(stages(self.whole.cell))):
-            step += self.together(partial(self._stage, l, d, index, arguments))
-        steps = Repeat(step, chunk, limit=T)
-        if chunk >= T:
-            nodes = [*self.together(lambda part: [*begin(part), *multiply_inputs(part)]), steps]
-        else:
-            chunks = Repeat([*self.together(multiply_inputs), steps], ceil_div(T, chunk), chunk)
-            nodes = [*self.together(begin), chunks]
-        return nodes + self.together(partial(self._end, l, d))
+        for part in self.own:
+            part.hoisting.aim(l, d, *self._input(l, d))
+        arguments = self.layer_arguments(l, d) | self.operands | {"dst": self._output(l, d)}
+        begin, end = partial(self._begin, l, d, arguments), partial(self._end, l, d)
+        step = [partial(self._stage, l, d, index, arguments) for index in range(len(self.stages))]
+        code = solo_steps(self.isa, self.whole.spec_for(l, d))
+        if self.whole.work.may_go_solo:
+            code.load()  # whatever T and MB are, so that others compile nothing
+        if self.whole.partition.is_solo:
+            solo = solo_call(code, [stage(0)[0] for stage in step], chunk, T)
+            start, hoist = [*begin(0), *self._first_chunk(0)], self.own[0].hoisting.next_chunk()
+            if not self.whole.partition.is_fed:
+                return [*start, Repeat([solo, hoist], ceil_div(T, chunk), chunk), *end(0)]
+            chunks = Repeat([Parallel([[solo], [hoist]])], ceil_div(T, chunk), chunk)
+            return [Parallel([start, []]), chunks, Parallel([[*end(0)], []])]
+        nodes = self.together(begin, self._first_chunk)
+        if T == 1:  # a part delivers only its own units, so it need not wait for the others
+            nodes += [node for stage in step[:-1] for node in self.together(stage)]
+            return nodes + self.together(step[-1], end)
+        body = list[Node]()
+        for index, stage in enumerate(step):
+            body += self.together(stage, partial(self._after_stage, index))
+        return [*nodes, Repeat(body, T), *self.together(end)]
+
+    def _first_chunk(self, part: int) -> list[Call]:
+        return self.own[part].hoisting.start()
 
     def _begin(self, l: int, d: int, arguments: dict[str, Any], part: int) -> Iterator[Call]:
-        whole, buffers, format = self.whole, self.buffers, self.whole.spec.operand
-        state, units = self.columns(whole.sizes.SIC, part), self.columns(whole.sizes.DHC, part)
-        yield self.fetch("src_iter", l, d, buffers["operand"], state, format)
+        whole, format, states = self.whole, self.whole.spec.operand, self.own[part].states
+        channels, units = self.columns(whole.sizes.SIC, part), self.columns(whole.sizes.DHC, part)
+        operand, h = self.operands["operand"], states["h"]
+        yield self.fetch("src_iter", l, d, operand, channels, format)
         # By way of the operand, so that an f32 state is quantized like any other.
-        yield whole.copy(
-            self.rows, buffers["operand"], buffers["h"], state, (format, F32_FORMAT), is_padded=True
-        )
-        if "c" in buffers:
-            yield self.fetch("src_iter_c", l, d, buffers["c"], units)
+        yield whole.copy(self.rows, operand, h, channels, (format, F32_FORMAT), is_padded=True)
+        if "c" in states:
+            yield self.fetch("src_iter_c", l, d, states["c"], units)
         if whole.problem.is_training:
-            yield whole.copy(self.rows, buffers["h"], arguments["states"], state)
-            if "c" in buffers:
+            yield whole.copy(self.rows, h, arguments["states"], channels)
+            if "c" in states:
                 c_states = arguments["states"].plus(arguments["states_set_pitch"])
-                yield whole.copy(self.rows, buffers["c"], c_states, units)
+                yield whole.copy(self.rows, states["c"], c_states, units)
         yield self.fetch_table("bias", l, d, self.bias, whole.bias_rows, units)
         if whole.cell.has_peephole:
             yield self.fetch_table("weights_peephole", l, d, self.peephole, 3, units)
@@ -156,7 +178,7 @@ class _ForwardShare(Share):
             panels, at = whole.matrix(name, l, d, group)
             units = self.columns(panels.units, part)
             return fold_shift(self.isa)(
-                column_sums=at.plus(panels.column_sums + gate * self.isa.lanes * F32_SIZE),
+                column_sums=at.plus(panels.column_sums), gate=gate,
                 gates=panels.gates, units=(units.start, units.stop), shift=shift,
                 **{key: table.plus(row * whole.set_pitch) for key, table in tables.items()},
             )  # fmt: skip
@@ -172,54 +194,40 @@ class _ForwardShare(Share):
             yield self.fetch_table("zeros", l, d, self.projection_bias, 1, channels)
             yield fold("weights_projection", 0, 0, self._tables(is_projection=True), 0)
 
-    def _multiply_inputs(self, l: int, d: int, part: int) -> Iterator[Call]:
-        whole, lanes, x = self.whole, self.isa.lanes, self.inputs[part]
-        if l == 0:
-            tensor, format = whole.tensor("src_layer")
-            source = self.by_time(tensor, d)
-        else:
-            source, format = self._output(l - 1, d), Format.of(whole.spec.dst)
-        columns, formats = range(whole.sizes.SLC), (format, whole.spec.operand)
-        yield whole.copy(
-            self.rows, source, self.by_chunk(x), columns, formats, span=whole.chunk, is_padded=True
-        )
-
-        units = self.columns(whole.sizes.DHC, part)
-        for group, sums in enumerate(self.input_sums[part]):
-            panels, at = whole.matrix("weights_layer", l, d, group)
-            yield raw_product(self.isa)(
-                operand=x.address, operand_pitch=x.pitch, sums=sums.address, sums_pitch=sums.pitch,
-                rows=self.rows.in_steps(whole.chunk),
-                vectors=(units.start // lanes * panels.gates, ceil_div(units.stop, lanes) * panels.gates),
-                block=block_vectors(whole.chunk_rows, 1, self.isa.geometry),
-                **panels.product(at).arguments(),
-            )  # fmt: skip
-
     def _stage(
         self, l: int, d: int, index: int, arguments: dict[str, Any], part: int
     ) -> list[Call]:
-        whole, stage = self.whole, stages(self.whole.cell)[index]
+        whole, stage, (states, hoisting) = self.whole, self.stages[index], self.own[part]
         is_projection = index == len(self.groups)
-        if is_projection:
-            panels, at = whole.matrix("weights_projection", l, d)
-        else:
-            panels, at = whole.matrix("weights_iter", l, d, index)
-        units = self.columns(panels.units, part)
-        arguments = arguments | self._tables(is_projection) | panels.product(at).arguments()
+        name, group = ("weights_projection", 0) if is_projection else ("weights_iter", index)
+        panels, at = whole.matrix(name, l, d, group)
+        units, product, calls = self.columns(panels.units, part), panels.product(at), list[Call]()
+        arguments = arguments | states | self._tables(is_projection)
+        arguments |= self.sweep_arguments(units, stage.gates, self.operands[stage.operand])
         if not is_projection:
-            sums = self.by_chunk(self.input_sums[part][index])
-            arguments["input_sums"] = sums.plus(-units.start * stage.gates * F32_SIZE)
-        adds = whole.desc.direction is Direction.sum and d == 1 and l == whole.sizes.L - 1
-        kernel = forward_stage(self.isa, stage, whole.spec._replace(adds_to_dst=adds))
-        return [
-            kernel(**arguments, **self.sweep_arguments(units, stage.gates), peephole=self.peephole)
-        ]
+            calls, rider = hoisting.before(index)
+            arguments["input_sums"] = sums = hoisting.sums(index)
+            product = product._replace(rider=rider)
+            if whole.partition.is_fed:  # two steps are time enough for the way from another core
+                arguments |= {"foreign": sums.plus(2 * sums.stride), "foreign_size": sums.stride}
+        kernel = forward_stage(self.isa, stage, whole.spec_for(l, d))
+        return [*calls, kernel(**arguments, **product.arguments(), peephole=self.peephole)]
+
+    def _after_stage(self, index: int, part: int) -> list[Node]:
+        return self.own[part].hoisting.after(index) if index < len(self.groups) else []
 
     def _end(self, l: int, d: int, part: int) -> Iterator[Call]:
         _, _, _, _, _, DHC, DIC = self.whole.sizes
-        yield from self.deliver(self.buffers["h"], "dst_iter", l, d, self.columns(DIC, part))
-        if "c" in self.buffers:
-            yield from self.deliver(self.buffers["c"], "dst_iter_c", l, d, self.columns(DHC, part))
+        states = self.own[part].states
+        yield from self.deliver(states["h"], "dst_iter", l, d, self.columns(DIC, part))
+        if "c" in states:
+            yield from self.deliver(states["c"], "dst_iter_c", l, d, self.columns(DHC, part))
+
+    def _input(self, l: int, d: int) -> tuple[View, Format]:
+        if l > 0:
+            return self._output(l - 1, d), Format.of(self.whole.spec.dst)
+        tensor, format = self.whole.tensor("src_layer")
+        return self.by_time(tensor, d), format
 
     def _output(self, l: int, d: int) -> View:
         whole = self.whole

@@ -7,7 +7,8 @@ from pydnn.codegen.control import Span, loop
 from pydnn.codegen.formats import F32_FORMAT, Format
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.values import F32, I32, Value, concatenate, first_lanes, fma, select
+from pydnn.codegen.packing import gate_columns
+from pydnn.codegen.values import F32, I32, Value, first_lanes, fma, minimum, select
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.jit.rows import Row
 from pydnn.rnn.jit.stage import CellSpec, Site, Stage, sweep
@@ -99,8 +100,7 @@ class ForwardSite(Site):
         """x·W, which was computed for many steps at once, in the order of the tile's sums."""
         gates, lanes = len(self.sums), self.isa.lanes
         start = self.row.of("input_sums").view(self.sums[0].type.scalar) + self.span.at * gates
-        parts = range(gate * lanes, gates * self.span.lanes, gates * lanes)
-        return concatenate([(start + at).load(lanes) for at in parts])
+        return gate_columns(start, self.span, gate, gates, lanes)
 
     def total(self, gate: int) -> Value:
         """xW + hU + b."""
@@ -128,7 +128,7 @@ class ForwardSite(Site):
         """Leave an operand for a later product. A dot product may read a lane past the last."""
         if self.span.count is not None and format.size < F32.size:
             value = select(first_lanes(self.span.count, self.span.lanes), value, 0)
-        self.store(view, value, ahead=ahead, format=format)
+        self.publish(view, value, ahead, format)
 
     def emit_c(self, c: Value) -> Value:
         self.store("c", c := Format.of(self.spec.c).round(c))
@@ -163,5 +163,7 @@ def fold_shift(args: Arguments, isa: Isa) -> None:
     column_sums, gates, lanes = args.pointer("column_sums", I32), args.integer("gates"), isa.lanes
     first, stop = args.words("units", 2)
     with loop(first, stop, lanes) as unit:
-        excess = (column_sums + unit * gates).load(lanes).to(F32) * args.real("shift")
+        column = unit * gates + args.integer("gate") * minimum(stop - unit, lanes)
+        sums = (column_sums + column).load(lanes, minimum(stop - unit, lanes))
+        excess = sums.to(F32) * args.real("shift")
         (bias + unit).store(fma(-excess, (steps + unit).load(lanes), (bias + unit).load(lanes)))

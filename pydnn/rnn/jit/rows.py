@@ -94,6 +94,12 @@ class Step:
             return self._starts[k + 1] - self._starts[k]
         return select(k < self.steps, self._size, 0)
 
+    def running_until(self, stop: Value) -> Value:
+        """How many rows run from this step to that one, all counted."""
+        if self.is_ragged:
+            return self._starts[stop] - self._starts[self.k]
+        return self._size * (stop - self.k)
+
     def pitch(self, view: str) -> Value:
         return self.args.words(view, 8)[2]
 

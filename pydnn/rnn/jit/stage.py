@@ -14,9 +14,10 @@ from pydnn.codegen.formats import F32_FORMAT, Format, Quantization
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.kernel import Arguments
 from pydnn.codegen.matmul import MAX_BLOCK, prefetch_run
+from pydnn.codegen.packing import gate_columns
 from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.tile import Tiles, tile_rows
-from pydnn.codegen.values import F32, Type, Value, clamp, concatenate, minimum, select
+from pydnn.codegen.tile import PANEL, Tiles, tile_rows
+from pydnn.codegen.values import F32, I8, Type, Value, clamp, minimum, select
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.jit.activations import activate
@@ -73,20 +74,21 @@ class Site:
         self.args = row.step.args
         self.sums = sums
         """The recurrent product, for each gate of this stage."""
-        self.touched: list[tuple[str, Type, int, int]] = []
+        self.touched: dict[tuple[str, Type, int, int], bool] = {}
+        """The places that may lie in a distant cache, and whether each is written."""
 
     @property
     def scales(self) -> Quantization | None:
         return None if self.cell.data.is_float else Quantization.read(self.args)
 
     def read(self, view: str, set: int = 0, ahead: int = 0, format: Format = F32_FORMAT) -> Value:
-        place = self._touch(view, format.element, set, ahead)
+        place = self._touch(view, format.element, set, ahead, False)
         return format.load(place, self.span.lanes, self.span.count, self.scales)
 
     def write(
         self, view: str, value: Value, set: int = 0, ahead: int = 0, format: Format = F32_FORMAT
     ) -> None:
-        place = self._touch(view, format.element, set, ahead)
+        place = self._touch(view, format.element, set, ahead, True)
         format.store(place, value, self.span.count, self.scales)
 
     def load(self, view: str, set: int = 0) -> Value:
@@ -97,6 +99,10 @@ class Site:
     ) -> None:
         place = locate(self.row, view, format.element, set, ahead) + self.span.at
         format.store(place, value, None, self.scales)
+
+    def publish(self, view: str, value: Value, ahead: int, format: Format) -> None:
+        """`store` what other cores have read, and will read."""
+        format.store(self._touch(view, format.element, 0, ahead, True), value, None, self.scales)
 
     def parameter(self, name: str, set: int) -> Value:
         """From a table in scratch that has one row for all rows of the batch."""
@@ -117,8 +123,8 @@ class Site:
     def alpha_and_beta(self, index: int) -> tuple[Value, Value]:
         return self.args.real(f"alpha{index}"), self.args.real(f"beta{index}")
 
-    def _touch(self, view: str, element: Type, set: int, ahead: int) -> Pointer:
-        self.touched.append((view, element, set, ahead))
+    def _touch(self, view: str, element: Type, set: int, ahead: int, writes: bool) -> Pointer:
+        self.touched[view, element, set, ahead] = writes
         return locate(self.row, view, element, set, ahead) + self.span.at
 
 
@@ -154,8 +160,11 @@ def sweep(
     """Emit a stage, over the running rows of a crew and the range "units"."""
     lanes, gates, step = isa.lanes, stage.gates, Step(args, is_ragged)
     (first, stop), (blocks, block) = args.words("units", 2), args.words("blocks", 2)
-    sums = Pointer.on_stack(sum_type, tile_rows(isa.geometry) * MAX_BLOCK * lanes)
-    tiles = Tiles(args, isa, block * (gates * sum_type.size))
+    # Units that begin in the middle of a panel get its first half too, and ignore it.
+    excess = first * gates % (PANEL * lanes)
+    sums_pitch = block * gates + excess
+    sums = Pointer.on_stack(sum_type, tile_rows(isa.geometry) * (MAX_BLOCK + 1) * lanes)
+    tiles = Tiles(args, isa, sums_pitch * sum_type.size)
     operand, operand_pitch = step.origin(stage.operand, stage.ahead), step.pitch(stage.operand)
     tiles.space_rows(operand_pitch)
     running, with_operand = step.running(), step.running(stage.ahead)
@@ -164,8 +173,7 @@ def sweep(
         """`vectors` holds the sums for this span, as [vector of units][gate]."""
         products = []
         for gate in range(gates):
-            parts = range(gate * lanes, gates * span.lanes, gates * lanes)
-            product = concatenate([(vectors + at).load(lanes) for at in parts])
+            product = gate_columns(vectors, span, gate, gates, lanes)
             products.append(
                 select(row.number < with_operand, product, 0) if stage.ahead else product
             )
@@ -175,22 +183,26 @@ def sweep(
     with ir.rehearsal():
         touched = run_equations(step.row(first), Span(first, lanes, None), sums).touched
 
-    with loop(blocks) as turn:
+    with when((size := args.integer("foreign_size")) > 0):
+        # Other cores wrote it, and we would otherwise wait for one line after another.
+        prefetch_run(step.origin("foreign", stage.ahead).view(I8), size)
+    with loop(blocks, is_outer=True) as turn:
         # Back and forth: weights somewhat larger than a cache then still mostly hit it.
         unit = first + block * select((step.k & 1) > 0, blocks - 1 - turn, turn)
         end = minimum(unit + block, stop)
         with tiles.row_tiles(running) as (top, rows):
-            with when(args.integer("prefetches") > 0), loop(top, top + rows) as index:
+            with (
+                when(args.integer("prefetches") > 0),
+                loop(top, top + rows, is_outer=True) as index,
+            ):
                 row = step.row(index)
-                for access in dict.fromkeys(touched):
-                    prefetch_run(locate(row, *access) + unit, end - unit)
+                for place, is_written in touched.items():
+                    prefetch_run(locate(row, *place) + unit, end - unit, is_written)
             with when(top < with_operand):
-                left, panel = (
-                    operand.plus_bytes(top * operand_pitch),
-                    tiles.panel(unit // lanes * gates),
-                )
-                tiles.multiply(left, rows, panel, (end - unit + lanes - 1) // lanes * gates, sums)
-            with loop(rows) as index:
-                row = step.row(top + index)
-                for span in spans(unit, end, lanes, widest=2):
-                    run_equations(row, span, sums + (index * block + span.at - unit) * gates)
+                left = operand.plus_bytes(top * operand_pitch)
+                vectors = ((end - unit) * gates + excess + lanes - 1) // lanes
+                tiles.multiply(left, rows, tiles.panel(unit // lanes * gates), vectors, sums)
+            for span in spans(unit, end, lanes, widest=2, is_outer=True):
+                with loop(rows) as index:
+                    own = sums + (index * sums_pitch + excess + (span.at - unit) * gates)
+                    run_equations(step.row(top + index), span, own)

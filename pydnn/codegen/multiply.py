@@ -1,0 +1,185 @@
+"""The routine behind `Tiles`: every shape of tile, for one precision."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydnn.codegen.control import Variable, call, cases, function, loop, when, while_
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.kernel import routine
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.precision import Precision
+from pydnn.codegen.processor import pinned
+from pydnn.codegen.tile import (
+    PANEL,
+    Field,
+    Ticket,
+    panel_row_size,
+    ride_size,
+    takes_riders,
+    tile_rows,
+)
+from pydnn.codegen.values import F32, I8, Int, Value, constant, minimum
+from pydnn.core.arithmetic import ceil_div
+from pydnn.core.memory import CACHE_LINE
+
+_SUMS_IN_FLIGHT = 8  # two multiply-add units, each four cycles deep
+_PREFETCH_BYTES = 16384  # far enough ahead for weights in main memory: 5% on large problems
+
+
+@routine
+def multiply(name: str, isa: Isa, precision: Precision) -> None:
+    """`multiply(rows, vectors, operand, panel, sums, block)`: see `Tiles`."""
+    heights = [1, *range(tile_rows(isa.geometry), 1, -1)]  # the commonest first
+    for rows in heights:
+        with function(f"tile_{rows}_rows", 5) as (vectors, *addresses, block):
+            product, done = _Operands.at(addresses, Pointer.at(block)), Variable(0)
+            if rows == 1 and takes_riders(precision):
+                _carry_riders(isa, precision, product, done, vectors)
+            for width in _widths(rows):
+                with loop(done.value, vectors - (width - 1), width, is_outer=True) as vector:
+                    _tile(isa, precision, rows, width, product.from_vector(vector, isa.lanes))
+                    done.value = vector + width
+    with function(name, 6) as (height, *rest), cases() as case:
+        for rows in heights:
+            with case(height.equals(rows)):
+                call(f"tile_{rows}_rows", *rest)
+
+
+def _widths(rows: int) -> list[int]:
+    """In vectors, widest first. More than a panel is for rows too few to fill the pipeline."""
+    return [width for width in (8, 6, 4) if rows * width <= _SUMS_IN_FLIGHT] + [PANEL, 1]
+
+
+class _Operands(NamedTuple):
+    left: Pointer
+    weights: Pointer
+    sums: Pointer
+    block: Pointer
+
+    @classmethod
+    def at(cls, addresses: Sequence[Value], block: Pointer) -> "_Operands":
+        left, weights, sums = (Pointer.at(address, I8) for address in addresses)
+        return cls(left, weights, sums, block)
+
+    def from_vector(self, vector: Value, lanes: int) -> "_Operands":
+        weights = self.weights + vector // PANEL * self.block[Field.PANEL_PITCH]
+        return self._replace(weights=weights, sums=self.sums + vector * (lanes * F32.size))
+
+
+class _Sums:
+    """A tile's sums, in registers. With several `sets`, successive k groups take turns at them."""
+
+    def __init__(
+        self, isa: Isa, precision: Precision, shape: tuple[int, int], of: _Operands, sets: int = 1
+    ) -> None:
+        self._lanes, self._precision, self._of = isa.lanes, precision, of
+        self._rows, self._width = rows, width = shape
+        self._row_size, self.depth = panel_row_size(isa.geometry, precision), of.block[Field.DEPTH]
+        zero = constant(0, precision.sums.vector(isa.lanes))
+        self._sums = [
+            [[Variable(zero) for _ in range(width)] for _ in range(rows)] for _ in range(sets)
+        ]
+
+    def aim(self, left_offset: Int = 0, first_group: Int = 0) -> None:
+        """Begin a segment."""
+        left, weights, _, block = self._of
+        left, weights = left + left_offset, weights + first_group * self._row_size
+        self._lefts = [left + block[Field.ROWS + i] for i in range(self._rows)]
+        count = ceil_div(self._width, PANEL)
+        self._panels = [weights + block[Field.PANEL_PITCH] * p for p in range(count)]
+
+    def add(self, k: Value, ahead: int = 0, pin_from: int | None = 0) -> None:
+        """Add the products of group `k + ahead`, and pin the sums to the registers from one on."""
+        lanes, precision, rows, width = self._lanes, self._precision, self._rows, self._width
+        set = ahead % len(self._sums)
+
+        def left(i: int) -> Value:
+            return (self._lefts[i].view(precision.sums) + k + ahead).load().splat(lanes)
+
+        def right(j: int) -> Value:
+            return precision.load(self._panel_row(j // PANEL, k, ahead), j % PANEL, lanes)
+
+        def accumulate(i: int, j: int, a: Value, b: Value) -> None:
+            total, number = self._sums[set][i][j], (set * rows + i) * width + j
+            new = precision.multiply_add(total.value, a, b)
+            total.value = new if pin_from is None else pinned(new, pin_from + number)
+
+        # The shorter side stays in registers, while the longer passes through one.
+        if rows >= width:
+            held = [right(j) for j in range(width)]
+            for i in range(rows):
+                passing = left(i)
+                for j in range(width):
+                    accumulate(i, j, passing, held[j])
+        else:
+            held = [left(i) for i in range(rows)]
+            for j in range(width):
+                passing = right(j)
+                for i in range(rows):
+                    accumulate(i, j, held[i], passing)
+
+    def prefetch(self, k: Value, ahead: int) -> None:
+        for line in range(-ahead * self._row_size % CACHE_LINE, self._row_size, CACHE_LINE):
+            (self._panel_row(0, k, ahead) + (line + _PREFETCH_BYTES)).prefetch(to_level=2)
+
+    def store(self) -> None:
+        pitch = self._of.block[Field.SUMS_PITCH]
+        for i, j in itertools.product(range(self._rows), range(self._width)):
+            parts = [each[i][j].value for each in self._sums]
+            while len(parts) > 1:
+                parts = [*parts[2:], parts[0] + parts[1]]
+            row = (self._of.sums + pitch * i).view(self._precision.sums)
+            (row + j * self._lanes).store(parts[0])
+
+    def _panel_row(self, panel: int, k: Value, ahead: int) -> Pointer:
+        return self._panels[panel] + k * self._row_size + ahead * self._row_size
+
+
+def _tile(isa: Isa, precision: Precision, rows: int, width: int, of: _Operands) -> None:
+    # A small tile keeps several sets of sums, lest it wait on its own results.
+    sets = ceil_div(_SUMS_IN_FLIGHT, rows * max(width, PANEL))
+    is_main = (rows, width) == (tile_rows(isa.geometry), PANEL)
+    unroll = 4 if is_main else max(sets, 2)  # more of the others would only compile longer
+    is_roomy = min(rows, width) == 1 and precision.sums.is_float and not precision.pairs_columns
+    sums = _Sums(isa, precision, (rows, width), of, sets)
+    with loop(of.block[Field.SEGMENTS], is_outer=True) as segment:
+        sums.aim(Pointer.at(of.block[Field.OFFSETS])[segment], segment * sums.depth)
+        unrolled = sums.depth & -unroll
+        with loop(0, unrolled, unroll) as k:
+            for ahead in range(unroll):
+                if rows > 4:  # fewer have no load slots to spare
+                    sums.prefetch(k, ahead)
+                sums.add(k, ahead, None if is_roomy else 0)
+        with loop(unrolled, sums.depth) as k:
+            sums.add(k)
+    sums.store()
+
+
+def _carry_riders(
+    isa: Isa, precision: Precision, product: _Operands, done: Variable, vectors: Value
+) -> None:
+    """Do the first tiles of a one-row product, each together with a panel of the rider's."""
+    size, ticket = ride_size(isa.geometry), Pointer.at(product.block[Field.RIDER])
+
+    def has_seat_and_rider() -> Value:
+        return (done.value + size <= vectors) & (ticket[Ticket.NEXT] < ticket[Ticket.STOP])
+
+    with when(ticket.address > 0), while_(has_seat_and_rider):
+        addresses = [ticket[field] for field in (Ticket.OPERAND, Ticket.WEIGHTS, Ticket.SUMS)]
+        other = _Operands.at(addresses, ticket + Ticket.BLOCK)
+        own = _Sums(isa, precision, (1, size), product.from_vector(done.value, isa.lanes))
+        rider = _Sums(
+            isa, precision, (size, PANEL), other.from_vector(ticket[Ticket.NEXT], isa.lanes)
+        )
+        own.aim()
+        rider.aim()
+        with loop(shared := minimum(own.depth, rider.depth)) as k:
+            own.add(k)
+            rider.add(k, pin_from=size)
+        for sums, first_register in ((own, 0), (rider, size)):
+            with loop(shared, sums.depth) as k:
+                sums.add(k, pin_from=first_register)
+            sums.store()
+        ticket[Ticket.NEXT] += PANEL
+        done.value += size

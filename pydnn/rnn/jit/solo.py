@@ -1,0 +1,54 @@
+"""Whole chunks of steps in one kernel, for one row on one thread.
+
+A small cell's step is a few hundred instructions of arithmetic. Finding its arguments, rows and
+blocks, as `stage.sweep` does at every step, would be as many again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydnn.codegen.control import loop, spans
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.kernel import Arguments, Call, Kernel, kernel
+from pydnn.codegen.matmul import prefetch_run
+from pydnn.codegen.packing import gate_columns
+from pydnn.codegen.pointers import Pointer
+from pydnn.codegen.tile import Tiles
+from pydnn.codegen.values import F32, I8, I32, constant, minimum
+from pydnn.rnn.jit.forward_cells import ForwardSite, ForwardSpec, stages
+from pydnn.rnn.jit.partition import MAX_SOLO_UNITS
+from pydnn.rnn.jit.rows import Step
+
+_MAX_GATES = 4
+
+
+@kernel
+def solo_steps(args: Arguments, isa: Isa, spec: ForwardSpec) -> None:
+    lanes, sum_type = isa.lanes, F32 if spec.cell.data.is_float else I32
+    sums = Pointer.on_stack(sum_type, MAX_SOLO_UNITS * _MAX_GATES + lanes)
+    scopes = [(stage, args.scope(f"{n}.")) for n, stage in enumerate(stages(spec.cell))]
+    products = [Tiles(own, isa, 0) for _, own in scopes]
+    for tiles in products:
+        tiles.place_row(0, 0)
+    stop = minimum(args.step + args.integer("span"), args.integer("steps"))
+
+    with loop(args.step, stop, is_outer=True) as k:
+        for (stage, own), tiles in zip(scopes, products, strict=True):
+            step, gates, (_, units) = Step(own, False, k), stage.gates, own.words("units", 2)
+            prefetch_run(step.origin("foreign").view(I8), own.integer("foreign_size"))
+            vectors = (units * gates + lanes - 1) // lanes
+            tiles.multiply(step.origin(stage.operand), 1, tiles.weights, vectors, sums)
+            for span in spans(0, units, lanes, widest=2, is_outer=True):
+                here = sums + span.at * gates
+                totals = [gate_columns(here, span, gate, gates, lanes) for gate in range(gates)]
+                stage.equations(ForwardSite(spec, isa, step.row(constant(0)), span, totals))
+
+
+def solo_call(code: Kernel, stage_calls: Sequence[Call], span: int, steps: int) -> Call:
+    """Do what these calls of `forward_stage` would, for `span` steps."""
+    arguments: dict[str, Any] = {
+        f"{index}.{name}": value
+        for index, call in enumerate(stage_calls)
+        for name, value in call.arguments.items()
+    }
+    return code(**arguments, span=span, steps=steps)
