@@ -15,8 +15,10 @@ from typing import TypeAlias
 import numpy as np
 
 from pydnn.codegen.isa import current_isa
+from pydnn.codegen.openmp import OpenMp, lender
 from pydnn.codegen.planning import FIRST_TENSOR, Planning, byte_strides
 from pydnn.codegen.program import Node, Program
+from pydnn.codegen.runtime import FrameField
 from pydnn.codegen.team import team
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
@@ -27,8 +29,7 @@ from pydnn.core.settings import get_num_threads
 from pydnn.core.signature import Slot, Tensors
 
 _PLANS_PER_PRIMITIVE = 8
-_FRAME_HEADER = 4  # the words before the buffers: see `run_program`
-_TENSORS_AT = (_FRAME_HEADER + FIRST_TENSOR) * ctypes.sizeof(ctypes.c_size_t)
+_TENSORS_AT = (FrameField.BUFFERS + FIRST_TENSOR) * ctypes.sizeof(ctypes.c_size_t)
 
 Strides: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -97,10 +98,10 @@ class Frame:
         # Not the plan itself, which holds its spare frames: without a cycle, both go at once.
         self._program, self._constants, self._threads = plan.program, plan.constants, plan.threads
         self._names, self._derivations = plan.names, plan.derivations
-        self._team = team()
+        self._team, self._is_worth_lending = team(), plan.threads > 1 and not plan.is_brief
         self._scratch = streaming_zeros(plan.scratch_size)
         self._staging = {slot.name: (md.allocate(), slot.is_output) for slot, md in plan.staged}
-        self._end = _FRAME_HEADER + FIRST_TENSOR + len(plan.names)
+        self._end = FrameField.BUFFERS + FIRST_TENSOR + len(plan.names)
         self._words = (ctypes.c_size_t * (self._end + len(plan.derivations)))(
             self._team.address,
             address_of(plan.program.words),
@@ -121,18 +122,21 @@ class Frame:
         ]
         self._table.pack_into(self._words, _TENSORS_AT, *addresses)
 
-    def run(self, tensors: Tensors) -> None:
+    def run(self, tensors: Tensors, openmp: OpenMp | None = None) -> None:
         """Run on the tensors last pointed at."""
-        if self._threads > self._team.size:
+        start = self._start
+        if openmp and self._is_worth_lending and openmp.can_lend(self._threads):
+            start = functools.partial(openmp.run, ctypes.addressof(self._words), self._threads)
+        elif self._threads > self._team.size:
             self._team.grow(self._threads)
         if not (self._staging or self._derivations):
-            self._start()
+            start()
             return
         for name, (copy, _) in self._staging.items():
             copy[...] = tensors[name]
         derived: list[Array] = [derive(tensors) for derive in self._derivations]
         self._words[self._end :] = [address_of(array) for array in derived]
-        self._start()
+        start()
         for name, (copy, is_output) in self._staging.items():
             if is_output:
                 tensors[name][...] = copy
@@ -156,7 +160,7 @@ class NativeExecutor(Executor):
         except IndexError:
             frame = Frame(plan)
         frame.point_at(tensors)
-        frame.run(tensors)
+        frame.run(tensors, lender.get())
         plan.spare_frames.append(frame)
 
     def bind(self, tensors: Tensors) -> Callable[[], None]:

@@ -16,7 +16,7 @@ from pydnn.codegen.kernel import routine
 from pydnn.codegen.pointers import Pointer
 from pydnn.codegen.processor import kernel_float_mode, pause
 from pydnn.codegen.program import Tag
-from pydnn.codegen.values import BOOL, Value, constant, minimum
+from pydnn.codegen.values import BOOL, I32, I64, Value, constant, minimum
 
 # Words that different threads write lie this far apart: two cache lines, since cores fetch pairs.
 APART = 16
@@ -29,6 +29,16 @@ _SPIN = 8192  # before an idle worker sleeps
 _WAKE_EVERY = 64
 
 
+class FrameField(enum.IntEnum):
+    """The words of one call."""
+
+    TEAM = 0
+    PROGRAM = 1
+    THREADS = 2
+    IS_BRIEF = 3
+    BUFFERS = 4  # and on: the address of each
+
+
 class TeamField(enum.IntEnum):
     """The team's words. After them comes one seat for each thread, the caller's first."""
 
@@ -36,6 +46,8 @@ class TeamField(enum.IntEnum):
     WAIT = 1  # PyThread_acquire_lock: a semaphore that needs no GIL, wherever Python runs
     WAKE = 2  # PyThread_release_lock
     YIELD = 3
+    FRAME = 4  # these two only in a team of borrowed threads
+    THREAD_NUMBER = 5
     BUSY = APART
     PHASE = APART + 1  # how many Parallel nodes have ever run
     DECLINED = APART + 2  # how many brief calls found a worker asleep
@@ -66,24 +78,24 @@ class State(enum.IntEnum):
 
 @routine
 def run_program(name: str, isa: Isa) -> None:
-    """`run(frame)`, where a frame is: the team, the program, the threads to use, whether the
-    call is brief, and the buffers."""
+    """`run(frame)`."""
     _define_walkers()
     with function(name, 1) as (address,), kernel_float_mode():
         frame = Pointer.at(address)
-        team, program, buffers = Pointer.at(frame[0]), frame[1], (frame + 4).address
-        threads = minimum(frame[2], (team + TeamField.WORKERS).acquire() + 1)
+        team = Pointer.at(frame[FrameField.TEAM])
+        threads = minimum(frame[FrameField.THREADS], (team + TeamField.WORKERS).acquire() + 1)
         has_team = Variable(threads > 1)
-        with when(has_team.value & (frame[3] > 0)):
+        with when(has_team.value & (frame[FrameField.IS_BRIEF] > 0)):
             has_team.value = _is_team_at_hand(team, threads)
         with when(has_team.value):
             has_team.value = (team + TeamField.BUSY).replace(0, 1)
         with cases() as case:
             with case(has_team.value):
-                _lead(team, program, buffers, threads)
+                _lead(team, frame, threads)
                 (team + TeamField.BUSY).release(0)
             with case():
-                call("walk_alone", *_bounds(program), buffers, 0, 0)
+                buffers = (frame + FrameField.BUFFERS).address
+                call("walk_alone", *_bounds(frame[FrameField.PROGRAM]), buffers, 0, 0)
 
 
 @routine
@@ -106,24 +118,39 @@ def serve(name: str, isa: Isa) -> None:
                 spins.value = 0
 
 
+@routine
+def join_in(name: str, isa: Isa) -> None:
+    """`join_in(team)`: what each of someone else's threads does for one call. The seats are zeros."""
+    _define_walkers()
+    with function(name, 1) as (address,), kernel_float_mode():
+        team = Pointer.at(address)
+        frame = Pointer.at(team[TeamField.FRAME])
+        index = call(team[TeamField.THREAD_NUMBER], result=I32).to(I64)
+        with when(index < frame[FrameField.THREADS]):
+            seat = _seat(team, index)
+            seat[SeatField.INDEX], seat[SeatField.TEAM] = index, address
+            _give_job(seat, frame, frame[FrameField.THREADS])
+            _take_part(seat)
+
+
 def _is_team_at_hand(team: Pointer, threads: Value) -> Value:
     """Waking a worker takes longer than a brief call does, so only one in many calls tries.
 
     If calls come in quick succession, the worker then stays awake for all that follow.
     """
     is_at_hand = Variable(constant(1, BOOL))
-    with when((_seat(team, threads - 1) + SeatField.STATE).acquire().equals(State.ASLEEP)):
+    (state := _seat(team, threads - 1) + SeatField.STATE).prefetch(to_write=True)
+    with when(state.acquire().equals(State.ASLEEP)):
         (team + TeamField.DECLINED).release(count := (team + TeamField.DECLINED).acquire() + 1)
         is_at_hand.value = (count % _WAKE_EVERY).equals(0)
     return is_at_hand.value
 
 
-def _lead(team: Pointer, program: Value, buffers: Value, threads: Value) -> None:
+def _lead(team: Pointer, frame: Pointer, threads: Value) -> None:
     """Invite the workers, take part, and see that none is left inside the call."""
     with loop(threads) as index:
-        seat = _seat(team, index)
-        seat[SeatField.PROGRAM], seat[SeatField.BUFFERS] = program, buffers
-        seat[SeatField.THREADS], seat[SeatField.FIRST_PHASE] = threads, team[TeamField.PHASE]
+        _give_job(seat := _seat(team, index), frame, threads)
+        seat[SeatField.FIRST_PHASE] = team[TeamField.PHASE]
         with when(index > 0):
             was = (seat + SeatField.STATE).exchange(State.INVITED)
             with when(was.equals(State.ASLEEP)):
@@ -136,6 +163,11 @@ def _lead(team: Pointer, program: Value, buffers: Value, threads: Value) -> None
             state.replace(State.INVITED, State.IDLE)
         with while_(lambda: state.acquire().equals(State.WORKING)):
             _idle(team, spins)
+
+
+def _give_job(seat: Pointer, frame: Pointer, threads: Value) -> None:
+    seat[SeatField.PROGRAM], seat[SeatField.THREADS] = frame[FrameField.PROGRAM], threads
+    seat[SeatField.BUFFERS] = (frame + FrameField.BUFFERS).address
 
 
 def _take_part(seat: Pointer) -> None:

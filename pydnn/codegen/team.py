@@ -32,6 +32,10 @@ class Team:
         """Run the program of a frame, with the GIL released."""
         self.size = 1
         """The most threads asked for so far. The system may have granted fewer."""
+        if sys.platform == "win32":
+            self.yield_address = address_of_function(ctypes.windll.kernel32.SwitchToThread)
+        else:
+            self.yield_address = address_of_function(ctypes.CDLL(None).sched_yield)
         self._reset()
         compiler.make_immortal(self)
         if hasattr(os, "register_at_fork"):
@@ -52,12 +56,9 @@ class Team:
         """Have no workers, which is also how a child finds itself after a fork."""
         words, self.size = self._words, 1
         words[:] = 0
-        words[TeamField.WAIT] = _address(ctypes.pythonapi.PyThread_acquire_lock)
-        words[TeamField.WAKE] = _address(ctypes.pythonapi.PyThread_release_lock)
-        if sys.platform == "win32":
-            words[TeamField.YIELD] = _address(ctypes.windll.kernel32.SwitchToThread)
-        else:
-            words[TeamField.YIELD] = _address(ctypes.CDLL(None).sched_yield)
+        words[TeamField.WAIT] = address_of_function(ctypes.pythonapi.PyThread_acquire_lock)
+        words[TeamField.WAKE] = address_of_function(ctypes.pythonapi.PyThread_release_lock)
+        words[TeamField.YIELD] = self.yield_address
         self._seats[:, SeatField.INDEX] = range(MAX_THREADS)
         self._seats[:, SeatField.TEAM] = self.address
 
@@ -76,5 +77,5 @@ def _python(name: str, *words: int) -> int:
     return prototype((name, ctypes.pythonapi))(*words)
 
 
-def _address(function: Any) -> int:
+def address_of_function(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -8,6 +8,8 @@ Compilers see an operator as a black box with known shapes. Both take the same l
 `mode` is the primitive's cell kind, or for a vanilla RNN its activation.
 """
 
+import contextlib
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pydnn.codegen.openmp import OpenMp
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import Unimplemented
 from pydnn.core.memory import PAGE, MemoryDesc
@@ -34,6 +37,11 @@ DATA_TYPES = {
     torch.bfloat16: DataType.bf16,
     torch.float16: DataType.f16,
 }
+
+try:
+    _OPENMP: OpenMp | None = OpenMp(ctypes.CDLL(torch._C.__file__))
+except AttributeError:  # a build with threads of another kind
+    _OPENMP = None
 
 
 class _Layer(NamedTuple):
@@ -138,7 +146,8 @@ def _execute(
 ) -> dict[str, Array]:
     """Run into `outputs`: directly where an array has the primitive's type, else by a copy."""
     direct = {n: a.reshape(md.dims) for n, (md, a) in outputs.items() if a.dtype == md.dtype.numpy}
-    results = primitive.execute(**args, **direct)
+    with _OPENMP.borrowed() if _OPENMP else contextlib.nullcontext():
+        results = primitive.execute(**args, **direct)
     for name in outputs.keys() - direct.keys():
         array = outputs[name][1]
         array[...] = results[name].reshape(array.shape)

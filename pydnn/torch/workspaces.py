@@ -9,7 +9,7 @@ import weakref
 import torch
 
 from pydnn.core.dtypes import Array, DataType
-from pydnn.core.memory import PAGE, aligned_zeros
+from pydnn.core.memory import PAGE, streaming_zeros
 
 _MOST_FREE = 64
 
@@ -41,7 +41,7 @@ def _take(size: int) -> Array:
     # Dropping what has proved too small keeps the pool within what was once in use together.
     _free.clear()
     # Rounding up lets longer sequences fit later. Pages that are never touched take no memory.
-    return aligned_zeros(1 << size.bit_length(), "u1", PAGE)
+    return streaming_zeros(1 << size.bit_length())
 
 
 def _release(buffer: Array) -> None:

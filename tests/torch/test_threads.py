@@ -1,0 +1,45 @@
+"""The modules run on PyTorch's threads where they safely can, and on pydnn's otherwise."""
+
+import pytest
+
+from tests.support.child import run_child
+
+pytest.importorskip("torch")
+pytestmark = pytest.mark.frameworks
+
+SET_UP = """
+import torch
+from pydnn.codegen.team import team
+from pydnn.torch import GRU
+
+torch.set_num_threads({threads})
+theirs, ours, x = torch.nn.GRU(64, 96), GRU(64, 96), torch.randn(30, 16, 64, requires_grad=True)
+ours.load_state_dict(theirs.state_dict())
+want = torch.autograd.grad(theirs(x)[0].sum(), x)[0].numpy()
+ones = torch.ones(30, 16, 96)
+
+def check():
+    got = torch.autograd.grad(ours(x)[0], x, ones)[0].numpy()
+    assert abs(got - want).max() < 1e-5 * abs(want).max()
+"""
+
+
+@pytest.mark.parametrize(("threads", "own_team"), [(1, 2), (2, 1), (5, 1)])
+def test_pytorchs_threads_serve_if_there_are_enough(threads, own_team):
+    run_child(SET_UP.format(threads=threads) + f"check()\nassert team().size == {own_team}", 32)
+
+
+def test_threads_that_do_not_come_are_not_waited_for():
+    run_child(SET_UP.format(threads=2) + "check()", 32, OMP_THREAD_LIMIT="1")
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """
+check()
+if not os.fork():
+    with torch.no_grad():
+        y = ours(x)[0].numpy()
+    os._exit(0 if team().size == 2 and np.isfinite(y).all() else 1)
+assert os.wait()[1] == 0
+"""
+    run_child(SET_UP.format(threads=2) + code, 32, seconds=60)
