@@ -120,7 +120,7 @@ def serve(name: str, isa: Isa) -> None:
 
 @routine
 def join_in(name: str, isa: Isa) -> None:
-    """`join_in(team)`: what each of someone else's threads does for one call. The seats are zeros."""
+    """`join_in(team)`: what each borrowed thread does in one call. The seats begin as zeros."""
     _define_walkers()
     with function(name, 1) as (address,), kernel_float_mode():
         team = Pointer.at(address)
