@@ -147,9 +147,13 @@ class NativeExecutor(Executor):
         self, slots: Mapping[str, Slot], program: Callable[[Planning], Sequence[Node]]
     ) -> None:
         @functools.lru_cache(_PLANS_PER_PRIMITIVE)
-        def plan(strides: Strides, threads: int) -> Plan:
+        def new_plan(strides: Strides, threads: int) -> Plan:
             planning = Planning(slots, dict(zip(slots, strides, strict=True)), threads)
             return Plan(slots, planning, program(planning))
+
+        @functools.lru_cache(_PLANS_PER_PRIMITIVE)
+        def plan(strides: Strides, threads: int) -> Plan:
+            return new_plan(tuple(map(_canonical, slots.values(), strides)), threads)
 
         self.plan, self._names = plan, tuple(slots)
 
@@ -181,6 +185,12 @@ class NativeExecutor(Executor):
 
     def _strides(self, tensors: Tensors) -> Strides:
         return tuple([tensors[name].strides for name in self._names])
+
+
+def _canonical(slot: Slot, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """An axis of one element may come with any stride. That is no reason to plan again."""
+    axes = zip(slot.md.dims, strides, byte_strides(slot.md), strict=False)
+    return tuple([usual if size == 1 else stride for size, stride, usual in axes])
 
 
 @functools.cache

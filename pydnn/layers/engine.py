@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from pydnn.core.arithmetic import round_up
 from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
@@ -18,8 +20,12 @@ from pydnn.rnn.kinds import Direction
 from pydnn.rnn.pd import rnn_fwd_pd
 from pydnn.rnn.tensors import MATRICES, shapes
 
-# A primitive holds no weights and no code, so a miss costs only its descriptors.
-CACHED_PRIMITIVES = 32
+CACHED_PRIMITIVES = 96
+
+# Planning a call of a new shape takes a millisecond or two, which is more than most sequences do.
+# So all but short and heavy ones run on primitives of a few lengths.
+_SHORT = 32
+_HEAVY_PRODUCTS = 2 * 10**9
 
 
 class Engine:
@@ -37,12 +43,37 @@ class Engine:
         )
         pd = rnn_fwd_pd(_resized(desc, 1, 1, self._direction(False), False), attr=attr)
         self._weights: dict[str, Any] = {}
+        self._products = sum(array.size for cell in weights for array in cell.values())
         for name in weights[0]:
             plain = np.stack([cell[name] for cell in weights])[None]
             self._weights[name] = reorder(plain, pd.md(name), attr) if name in MATRICES else plain
 
     def run(
         self, x: Array, state: State, lengths: Array | None, reverse: bool, **attention: Array
+    ) -> tuple[Array, State]:
+        T, N, _ = x.shape
+        if T <= _SHORT or T * N * self._products >= _HEAVY_PRODUCTS:
+            return self._execute(x, state, lengths, reverse, attention)
+        if lengths is None and self._directions == 1:
+            outputs, order = [], -1 if reverse else 1
+            for piece in _pieces(T)[::order]:
+                extra = {name: array[piece] for name, array in attention.items()}
+                y, state = self._execute(x[piece], state, None, reverse, extra)
+                outputs.append(y)
+            return np.concatenate(outputs[::order]), state
+        if lengths is None:
+            lengths = np.full(N, T, np.int32)
+        extra = {name: _padded(array) for name, array in attention.items()}
+        y, state = self._execute(_padded(x), state, lengths, reverse, extra)
+        return y[:T], state
+
+    def _execute(
+        self,
+        x: Array,
+        state: State,
+        lengths: Array | None,
+        reverse: bool,
+        attention: dict[str, Array],
     ) -> tuple[Array, State]:
         T, N, _ = x.shape
         args = {name: self._encode(name, a) for name, a in attention.items()}
@@ -99,6 +130,23 @@ class Engine:
             with np.errstate(over="ignore"):  # too large for f16 is infinity
                 return values.astype(data.numpy)
         return values if name == "attention" else quantize(values, data, self._attr)
+
+
+def _pieces(T: int) -> list[slice]:
+    """One for each digit of T in base `_SHORT` that is not zero."""
+    cuts, unit = {0}, 1
+    while unit <= T:
+        cuts.add(T - T % unit)
+        unit *= _SHORT
+    return [slice(start, stop) for start, stop in pairwise(sorted(cuts))]
+
+
+def _padded(sequence: Array) -> Array:
+    """Up to a quarter longer. Steps past a row's length cost next to nothing."""
+    T = round_up(len(sequence), 1 << len(sequence).bit_length() - 3)
+    padded = np.zeros((T, *sequence.shape[1:]), sequence.dtype)
+    padded[: len(sequence)] = sequence
+    return padded
 
 
 def _create(

@@ -49,6 +49,7 @@ def test_contents(kind):
     }
 
 
+@pytest.mark.frameworks
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_compiles_when_included_twice(tmp_path):
     cell = Cell(*cell_arguments(np.random.default_rng(0), "gru", 30, 9))
