@@ -17,7 +17,7 @@ from benchdnn.peers import libraries
 from benchdnn.peers.contestant import OURS, Contestant, Turn
 from benchdnn.settings import Task
 
-ROUNDS = 3
+ROUNDS = 7
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pydnn.codegen.values import F32, fma
 
 _CHAINS = 12
 _TURNS = 1_000_000
-_TRIALS = 15
+_TRIALS = 60
 
 
 @kernel
