@@ -45,7 +45,7 @@ class ForwardPass(Pass):
         types = operand, inner_operand, desc.c_dtype, desc.dst_layer.dtype
         self.spec = ForwardSpec(self.cell, problem.is_training, *types, adds_to_dst=False)
         self.bias_rows = desc.cell.gates + desc.cell.is_lbr
-        # A layer has taken a chunk of its input before it writes there, so one buffer serves all.
+        # A layer has copied each step of its input before it writes there, so one buffer serves all.
         self.between = [
             self.sequence(self.sizes.DIC * (self.sizes.L > 1), desc.dst_layer.dtype.size)
             for _ in range(self.partition.directions)
@@ -89,11 +89,8 @@ class _ForwardShare(Share):
     def __init__(self, whole: ForwardPass) -> None:
         super().__init__(whole)
         _, _, _, _, SIC, DHC, DIC = whole.sizes
-        spec, self.groups, self.stages = (
-            whole.spec,
-            gate_groups(whole.cell.kind),
-            stages(whole.cell),
-        )
+        spec, self.stages = whole.spec, stages(whole.cell)
+        self.groups = gate_groups(whole.cell.kind)
         self.operands = {"operand": self.state_buffer(max(SIC, DIC), spec.operand.size, slots=2)}
         if len(self.stages) > 1:
             self.operands["inner"] = self.state_buffer(DHC, spec.inner.size)
@@ -122,7 +119,7 @@ class _ForwardShare(Share):
         return nodes
 
     def _layer(self, l: int, d: int) -> list[Node]:
-        T, chunk = self.whole.sizes.T, self.whole.chunk
+        T = self.whole.sizes.T
         for part in self.own:
             part.hoisting.aim(l, d, *self._input(l, d))
         arguments = self.layer_arguments(l, d) | self.operands | {"dst": self._output(l, d)}
@@ -132,12 +129,10 @@ class _ForwardShare(Share):
         if self.whole.work.may_go_solo:
             code.load()  # whatever T and MB are, so that others compile nothing
         if self.whole.partition.is_solo:
-            solo = solo_call(code, [stage(0)[0] for stage in step], chunk, T)
-            start, hoist = [*begin(0), *self._first_chunk(0)], self.own[0].hoisting.next_chunk()
-            if not self.whole.partition.is_fed:
-                return [*start, Repeat([solo, hoist], ceil_div(T, chunk), chunk), *end(0)]
-            chunks = Repeat([Parallel([[solo], [hoist]])], ceil_div(T, chunk), chunk)
-            return [Parallel([start, []]), chunks, Parallel([[*end(0)], []])]
+            steps = solo_call(
+                code, [call for stage in step for call in stage(0)], self.whole.chunk, T
+            )
+            return self._solo([*begin(0), *self._first_chunk(0)], steps, [*end(0)])
         nodes = self.together(begin, self._first_chunk)
         if T == 1:  # a part delivers only its own units, so it need not wait for the others
             nodes += [node for stage in step[:-1] for node in self.together(stage)]
@@ -146,6 +141,14 @@ class _ForwardShare(Share):
         for index, stage in enumerate(step):
             body += self.together(stage, partial(self._after_stage, index))
         return [*nodes, Repeat(body, T), *self.together(end)]
+
+    def _solo(self, begin: list[Call], steps: Call, end: list[Call]) -> list[Node]:
+        chunk, hoist = self.whole.chunk, self.own[0].hoisting.next_chunk()
+        each_chunk = partial(Repeat, turns=ceil_div(self.whole.sizes.T, chunk), stride=chunk)
+        if not self.whole.partition.is_fed:
+            return [*begin, each_chunk([steps, hoist]), *end]
+        both = Parallel([[steps], [hoist]])
+        return [Parallel([begin, []]), each_chunk([both]), Parallel([end, []])]
 
     def _first_chunk(self, part: int) -> list[Call]:
         return self.own[part].hoisting.start()

@@ -1,8 +1,7 @@
 """x·W for a chunk of steps at once, which makes it a real GEMM even at batch 1.
 
-The product of the next chunk is made in slices, one for each step of this chunk. Unlike the step, a
-slice depends on nothing recent. So it can follow the step, while that one's results are on their
-way to other cores. Or, at batch 1, it can ride inside the step's own tile: see `codegen.tile`.
+The product of the next chunk is made in slices of its columns, one for each step of this chunk. A
+slice follows its step or, at batch 1, rides inside that step's own tile: see `codegen.tile`.
 """
 
 from pydnn.codegen.control import cases, when

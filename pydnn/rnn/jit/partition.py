@@ -65,8 +65,7 @@ class Partition(NamedTuple):
     is_solo: bool = False
     """Whether each share is one row in one part, which takes a whole chunk of steps in one call."""
     is_fed: bool = False
-    """Whether that has a second thread, which computes x·W a chunk ahead of the
-    steps. They meet only after every chunk."""
+    """Whether that has a second thread, which computes x·W a chunk ahead of the steps."""
 
     @property
     def threads(self) -> int:
