@@ -17,8 +17,8 @@ def plant(monkeypatch):
     def planting(name, index, error):
         run = Frame.run
 
-        def faulty(self, tensors):
-            run(self, tensors)
+        def faulty(self, tensors, *rest):
+            run(self, tensors, *rest)
             if tensors[name].size:
                 tensors[name].flat[index] += error
 

@@ -47,10 +47,10 @@ def staged(monkeypatch):
 def test_turns_alternate_and_a_peer_gets_its_better_thread_count(staged):
     def turn(who, threads, n):
         scale = 1 if who == "pydnn" else 2 + threads
-        return Turn([scale * t * (1, 50, 2)[n] for t in (1, 3, 99)], {"y": np.ones(3)})
+        return Turn([scale * t * (1, 50, 2)[n % 3] for t in (1, 3, 99)], {"y": np.ones(3)})
 
     failures, row, order = staged(turn)
-    assert order == [("pydnn", 4), ("torch", 1), ("torch", 4)] * 3
+    assert order == [("pydnn", 4), ("torch", 1), ("torch", 4)] * race.ROUNDS
     assert (failures, row.seconds, row.peers, row.speedup) == ([], 6, {"torch": 18}, 3)
 
 
@@ -66,7 +66,7 @@ def test_a_peer_that_disagrees_fails_the_problem_and_gets_no_time(staged, theirs
 
 def test_a_peer_that_stays_out_is_asked_once(staged):
     failures, row, order = staged(lambda who, *_: Turn([1]) if who == "pydnn" else Turn(note="why"))
-    assert (failures, row.notes, len(order)) == ([], ["torch stayed out: why"], 5)
+    assert (failures, row.notes, len(order)) == ([], ["torch stayed out: why"], race.ROUNDS + 2)
 
 
 def test_the_table(monkeypatch):

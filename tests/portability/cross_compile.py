@@ -15,7 +15,9 @@ import llvmlite.binding as llvm
 import benchdnn
 from benchdnn.cli import main as run_benchdnn
 from pydnn.codegen import compiler
+from pydnn.codegen.isa import current_isa
 from pydnn.codegen.peak import multiply_add_peak
+from pydnn.codegen.runtime import join_in
 from tests.support.targets import ISAS
 
 TARGETS = ("neon", "sse2")
@@ -49,6 +51,7 @@ def run_every_primitive():
             status = run_benchdnn(["--mode=R", *words])
         assert status == 0 and " skipped:0 " in output.getvalue(), output.getvalue()
     multiply_add_peak(threads=2)
+    join_in(current_isa())  # for PyTorch's threads
 
 
 def kernels_made_by(action):
