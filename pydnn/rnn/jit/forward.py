@@ -45,7 +45,7 @@ class ForwardPass(Pass):
         types = operand, inner_operand, desc.c_dtype, desc.dst_layer.dtype
         self.spec = ForwardSpec(self.cell, problem.is_training, *types, adds_to_dst=False)
         self.bias_rows = desc.cell.gates + desc.cell.is_lbr
-        # A layer has copied each step of its input before it writes there, so one buffer serves all.
+        # A layer copies each step of its input before it writes there, so one buffer serves all.
         self.between = [
             self.sequence(self.sizes.DIC * (self.sizes.L > 1), desc.dst_layer.dtype.size)
             for _ in range(self.partition.directions)
