@@ -13,7 +13,7 @@ import numpy as np
 
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
-from pydnn.core.memory import aligned_zeros
+from pydnn.core.memory import streaming_zeros
 from pydnn.wavegru.matrix import Matrix
 from pydnn.wavegru.problems import Product
 
@@ -55,7 +55,7 @@ def pack(product: Product, lanes: int) -> PackedMatrix:
         places, key=lambda place: place[1][-1] * _cost(place[0])
     )
     shape = int(starts[-1]), form.height, form.width
-    values = aligned_zeros(int(np.prod(shape)), np.float32).reshape(shape)
+    values = streaming_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
     values[pieces, matrix.rows % form.height, offsets] = matrix.values
     indices = starts.astype(np.int64), columns.astype(np.int32)
     return PackedMatrix(form, values, *indices, product.bias, product.relu)
