@@ -146,10 +146,9 @@ class Kernel:
     def assembly(self) -> str:
         return compiler.assembly(self.trace()[0], self.isa.target)
 
-    def load(self) -> "Kernel":
+    def load(self) -> None:
         """Compile now, rather than on first use."""
-        assert self.address
-        return self
+        _ = self._loaded
 
     @functools.cached_property
     def address(self) -> int:

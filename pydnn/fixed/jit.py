@@ -100,6 +100,7 @@ def _packed(cell: Parameters, w: Panels, u: Panels) -> Array:
 
 def _columns(rows: Array, panels: Panels) -> Array:
     """From [gate][unit] to [vector of units][gate][lane], along each row."""
-    lanes, gates = panels.isa.lanes, rows.reshape(len(rows), panels.gates, -1)
-    padded = np.pad(gates, [(0, 0), (0, 0), (0, panels.units - gates.shape[2])])
-    return padded.reshape(len(rows), panels.gates, -1, lanes).swapaxes(1, 2).reshape(len(rows), -1)
+    gates = rows.reshape(len(rows), panels.gates, -1)
+    ordered = np.zeros((len(rows), panels.vectors * panels.isa.lanes), rows.dtype)
+    ordered[:, panels.columns()[:, : gates.shape[2]]] = gates
+    return ordered

@@ -23,7 +23,7 @@ from pydnn.rnn.tensors import MATRICES, shapes
 CACHED_PRIMITIVES = 96
 
 # Planning a call of a new shape takes a millisecond or two, which is more than most sequences do.
-# So all but short and heavy ones run on primitives of a few lengths.
+# So one runs on primitives of a few lengths, unless it is short, or heavy enough to repay it.
 _SHORT = 32
 _HEAVY_PRODUCTS = 2 * 10**9
 

@@ -260,9 +260,8 @@ class Share:
         return {
             "units": (units.start, units.stop),
             "blocks": (ceil_div(len(units), block), block),
-            "prefetches": int(
-                rows > 1 or is_shared
-            ),  # one row is a stream that the hardware follows
+            # One row on one core is a stream that the hardware follows.
+            "prefetches": int(rows > 1 or is_shared),
             "foreign": operand,
             "foreign_size": is_shared * min(rows, tile_rows(self.isa.geometry)) * operand.pitch,
         }

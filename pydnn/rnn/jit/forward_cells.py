@@ -8,7 +8,7 @@ from pydnn.codegen.formats import F32_FORMAT, Format
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.kernel import Arguments, kernel
 from pydnn.codegen.packing import gate_columns
-from pydnn.codegen.values import F32, I32, Value, first_lanes, fma, minimum, select
+from pydnn.codegen.values import F32, I32, Type, Value, first_lanes, fma, minimum, select
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.jit.rows import Row
 from pydnn.rnn.jit.stage import CellSpec, Site, Stage, sweep
@@ -88,6 +88,10 @@ class ForwardSpec(NamedTuple):
     dst: DataType
     adds_to_dst: bool
 
+    @property
+    def sum_type(self) -> Type:
+        return F32 if self.cell.data.is_float else I32
+
 
 class ForwardSite(Site):
     def __init__(
@@ -150,10 +154,8 @@ class ForwardSite(Site):
 
 @kernel
 def forward_stage(args: Arguments, isa: Isa, stage: Stage[ForwardSite], spec: ForwardSpec) -> None:
-    sum_type = F32 if spec.cell.data.is_float else I32
-    sweep(
-        args, isa, stage, spec.cell.is_ragged, sum_type, functools.partial(ForwardSite, spec, isa)
-    )
+    make_site = functools.partial(ForwardSite, spec, isa)
+    sweep(args, isa, stage, spec.cell.is_ragged, spec.sum_type, make_site)
 
 
 @kernel

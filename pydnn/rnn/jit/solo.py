@@ -14,7 +14,7 @@ from pydnn.codegen.matmul import prefetch_run
 from pydnn.codegen.packing import gate_columns
 from pydnn.codegen.pointers import Pointer
 from pydnn.codegen.tile import Tiles
-from pydnn.codegen.values import F32, I8, I32, constant, minimum
+from pydnn.codegen.values import I8, constant, minimum
 from pydnn.rnn.jit.forward_cells import ForwardSite, ForwardSpec, stages
 from pydnn.rnn.jit.partition import MAX_SOLO_UNITS
 from pydnn.rnn.jit.rows import Step
@@ -24,8 +24,8 @@ _MAX_GATES = 4
 
 @kernel
 def solo_steps(args: Arguments, isa: Isa, spec: ForwardSpec) -> None:
-    lanes, sum_type = isa.lanes, F32 if spec.cell.data.is_float else I32
-    sums = Pointer.on_stack(sum_type, MAX_SOLO_UNITS * _MAX_GATES + lanes)
+    lanes = isa.lanes
+    sums = Pointer.on_stack(spec.sum_type, MAX_SOLO_UNITS * _MAX_GATES + lanes)
     scopes = [(stage, args.scope(f"{n}.")) for n, stage in enumerate(stages(spec.cell))]
     products = [Tiles(own, isa, 0) for _, own in scopes]
     for tiles in products:
