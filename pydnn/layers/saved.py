@@ -15,8 +15,8 @@ from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.layers.cell import Cell
-from pydnn.layers.files import Format, PathLike, read_safetensors, reading, require
-from pydnn.layers.importing import listed
+from pydnn.layers.importers.common import listed
+from pydnn.layers.importers.files import Format, PathLike, read_safetensors, reading, require
 from pydnn.layers.layer import Layer
 from pydnn.layers.precision import Report, built_in
 from pydnn.layers.rnn import Bidirectional, Rnn, Stack

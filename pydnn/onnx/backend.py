@@ -11,8 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.values import unknown
-from pydnn.layers.files import blaming
-from pydnn.layers.onnx_graph import Graph, graph_of
+from pydnn.layers.importers.files import blaming
+from pydnn.layers.importers.onnx_graph import Graph, graph_of
 from pydnn.onnx.operators import OPERATORS
 
 

@@ -8,9 +8,9 @@ from onnx.reference.op_run import OpRun
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import as_array
-from pydnn.layers.importing import shaped
+from pydnn.layers.importers.common import shaped
+from pydnn.layers.importers.onnx_node import INPUTS, WEIGHTS, RecurrentNode
 from pydnn.layers.layer import Layer
-from pydnn.layers.onnx_node import INPUTS, WEIGHTS, RecurrentNode
 
 
 class _Recurrent(OpRun):

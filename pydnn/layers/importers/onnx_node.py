@@ -9,8 +9,8 @@ from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.values import flag, unknown
 from pydnn.layers.cell import Cell
-from pydnn.layers.files import require
-from pydnn.layers.importing import cell_from_blocks, listed, shaped
+from pydnn.layers.importers.common import cell_from_blocks, listed, shaped
+from pydnn.layers.importers.files import require
 from pydnn.layers.layer import Layer
 from pydnn.layers.rnn import Bidirectional, Rnn
 from pydnn.rnn.activations import PARAMETERS, Activation

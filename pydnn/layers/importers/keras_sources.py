@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
-from pydnn.layers.files import Format, PathLike, datasets, open_hdf5
+from pydnn.layers.importers.files import Format, PathLike, datasets, open_hdf5
 
 # A layer as Keras serializes it: "class_name", "config" and, in a functional model, its inputs.
 Spec: TypeAlias = dict[str, Any]

@@ -7,11 +7,17 @@ from typing import Any
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
-from pydnn.layers import keras_sources
 from pydnn.layers.cell import Cell
-from pydnn.layers.files import Format, reading
-from pydnn.layers.importing import cell_from_blocks, checked_prefix, choice_error, listed, shaped
-from pydnn.layers.keras_sources import RECURRENT, Entry, Source, Spec
+from pydnn.layers.importers import keras_sources
+from pydnn.layers.importers.common import (
+    cell_from_blocks,
+    checked_prefix,
+    choice_error,
+    listed,
+    shaped,
+)
+from pydnn.layers.importers.files import Format, reading
+from pydnn.layers.importers.keras_sources import RECURRENT, Entry, Source, Spec
 from pydnn.layers.layer import Layer
 from pydnn.layers.rnn import Bidirectional, Rnn, model_of
 from pydnn.rnn.kinds import CellKind

@@ -12,11 +12,11 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
-from pydnn.layers.files import Format, blaming, read_onnx, reading
-from pydnn.layers.importing import checked_prefix, choice_error, listed, shaped
+from pydnn.layers.importers.common import checked_prefix, choice_error, listed, shaped
+from pydnn.layers.importers.files import Format, blaming, read_onnx, reading
+from pydnn.layers.importers.onnx_graph import MOVES, Graph
+from pydnn.layers.importers.onnx_node import WEIGHTS, RecurrentNode, is_recurrent
 from pydnn.layers.layer import Layer
-from pydnn.layers.onnx_graph import MOVES, Graph
-from pydnn.layers.onnx_node import WEIGHTS, RecurrentNode, is_recurrent
 from pydnn.layers.rnn import model_of
 
 

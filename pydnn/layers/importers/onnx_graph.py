@@ -7,7 +7,7 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
-from pydnn.layers.files import require
+from pydnn.layers.importers.files import require
 
 # Operators that only move the elements of their first input (Concat: of all its inputs).
 MOVES = frozenset((

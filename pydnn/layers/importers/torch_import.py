@@ -9,11 +9,17 @@ from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import unknown
 from pydnn.layers.cell import Cell
-from pydnn.layers.files import Format, arrays_of, reading
-from pydnn.layers.importing import cell_from_blocks, checked_prefix, choice_error, listed, shaped
+from pydnn.layers.importers.common import (
+    cell_from_blocks,
+    checked_prefix,
+    choice_error,
+    listed,
+    shaped,
+)
+from pydnn.layers.importers.files import Format, arrays_of, reading
+from pydnn.layers.importers.weights import read_weights
 from pydnn.layers.layer import Layer
 from pydnn.layers.rnn import Bidirectional, Rnn, model_of
-from pydnn.layers.weights import read_weights
 from pydnn.rnn.kinds import CellKind
 
 _KEY = re.compile(r"(.*?)weight_[ih]h(_l\d+(_reverse)?)?", re.DOTALL)

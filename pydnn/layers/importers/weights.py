@@ -3,7 +3,7 @@
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.layers.files import (
+from pydnn.layers.importers.files import (
     Format,
     PathLike,
     arrays_of,
@@ -14,7 +14,7 @@ from pydnn.layers.files import (
     read_torch,
     reading,
 )
-from pydnn.layers.onnx_graph import Graph
+from pydnn.layers.importers.onnx_graph import Graph
 
 
 def read_weights(path: PathLike) -> dict[str, Array]:

@@ -1,0 +1,1 @@
+"""From other frameworks' models and files to layers. An import is right, or it is refused."""
