@@ -69,4 +69,4 @@ def test_references_and_kernels_share_no_code():
 
 def test_only_the_compiler_knows_llvmlite():
     users = {m for m, others in IMPORTS.items() if any(o.startswith("llvmlite") for o in others)}
-    assert users == {"pydnn.codegen.compiler", "pydnn.codegen.isa"}
+    assert users == {"pydnn.codegen.compile.compiler", "pydnn.codegen.isa"}

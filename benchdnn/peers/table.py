@@ -29,7 +29,7 @@ def headline(rows: Sequence[Row]) -> str:
 def render(rows: Sequence[Row]) -> str:
     from tabulate import tabulate  # slow to import
 
-    from pydnn.codegen.peak import multiply_add_peak
+    from pydnn.codegen.runtime.peak import multiply_add_peak
 
     threads = pydnn.get_num_threads()
     peak, peers = multiply_add_peak(threads), peer_names(rows)

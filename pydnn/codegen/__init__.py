@@ -2,13 +2,9 @@
 
 From the bottom up:
 
-    isa                     a kernel's geometry, and the processor it is compiled for
-    ir, values, control     a tracing DSL: running Python emits LLVM IR
-    compiler, cache         IR to object code, and object code on disk
-    kernel                  a traced function with named arguments, compiled on first use
-    program, team           a tree of kernel calls, and the threads that walk it
-    executor                runs a primitive's program on checked tensors
-    formats, functions      narrow types to and from f32; exp, logistic and tanh
-    precision, tile         the one GEMM tile
-    packing, matmul, peak   kernels that any primitive can use
+    isa         a kernel's geometry, and the processor it is compiled for
+    dsl         a tracing language: running Python emits LLVM IR
+    compile     kernels: traced functions that are compiled on first use, and cached
+    runtime     programs of kernel calls, and the threads that run them
+    gemm        matrix products: the one tile, and packed weights
 """

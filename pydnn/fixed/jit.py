@@ -5,12 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pydnn.codegen.executor import JitImplementation
-from pydnn.codegen.packing import Panels
-from pydnn.codegen.planning import Planning, row_pitch
-from pydnn.codegen.precision import WidenedInt8
-from pydnn.codegen.program import Node, parallel
-from pydnn.codegen.tile import PANEL, tile_rows
+from pydnn.codegen.gemm import PANEL, Panels, WidenedInt8, tile_rows
+from pydnn.codegen.runtime import JitImplementation, Node, Planning, parallel, row_pitch
 from pydnn.core.arithmetic import round_up, split
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros

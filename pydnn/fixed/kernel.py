@@ -3,12 +3,27 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydnn.codegen.control import Span, cases, loop, spans
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Arguments,
+    Int,
+    Pointer,
+    Span,
+    Type,
+    Value,
+    cases,
+    clamp,
+    constant,
+    loop,
+    select,
+    spans,
+)
+from pydnn.codegen.gemm import Tiles
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.tile import Tiles
-from pydnn.codegen.values import I8, I16, I32, I64, Int, Type, Value, clamp, constant, select
 from pydnn.fixed.formats import Kind
 
 

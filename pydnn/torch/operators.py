@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydnn.codegen.openmp import OpenMp
+from pydnn.codegen.runtime import OpenMp
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import Unimplemented
 from pydnn.core.memory import PAGE, MemoryDesc

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from pydnn.codegen.executor import JitImplementation
+from pydnn.codegen.dsl import Address
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Address
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node, parallel
+from pydnn.codegen.runtime import JitImplementation, Node, Planning, parallel
 from pydnn.core.arithmetic import split
 from pydnn.core.dtypes import Array
 from pydnn.core.signature import Slot

@@ -2,26 +2,33 @@
 
 from collections.abc import Callable
 
-from pydnn.codegen.control import Variable, loop, spans
-from pydnn.codegen.functions import exp, log, logistic, softplus, tanh
-from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import (
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
     F32,
     I16,
     I32,
     I64,
+    Arguments,
+    Pointer,
     Type,
     Value,
+    Variable,
     clamp,
     constant,
+    exp,
     fma,
+    log,
+    logistic,
+    loop,
     maximum,
     minimum,
     select,
     shuffle,
+    softplus,
+    spans,
+    tanh,
 )
+from pydnn.codegen.isa import Isa
 from pydnn.wavegru.packing import Form
 from pydnn.wavegru.problems import MARGIN, SAMPLE_BITS, SAMPLE_GAIN, STATE_BITS, SUM_BITS
 

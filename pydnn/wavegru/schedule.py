@@ -15,9 +15,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pydnn.codegen.executor import JitImplementation
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node, Repeat, parallel
+from pydnn.codegen.runtime import JitImplementation, Node, Planning, Repeat, parallel
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pydnn.codegen.executor import Frame
+from pydnn.codegen.runtime.executor import Frame
 from tests.support.command import assert_refused, benchdnn
 
 SMOKE_PROBLEMS = {"fixed": 38, "gates": 36, "sparse": 48, "wavegru": 3}

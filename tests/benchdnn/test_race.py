@@ -70,7 +70,7 @@ def test_a_peer_that_stays_out_is_asked_once(staged):
 
 
 def test_the_table(monkeypatch):
-    monkeypatch.setattr("pydnn.codegen.peak.multiply_add_peak", lambda threads: 100.0)
+    monkeypatch.setattr("pydnn.codegen.runtime.peak.multiply_add_peak", lambda threads: 100.0)
     lines = table.render(ROWS).splitlines()
     assert lines[2].split()[2:] == ["4", "8", "1", "4.00", "10.0", "10%"]
     assert lines[3].split()[2:] == ["2", "-", "2", "1.00", "50.0", "50%"]

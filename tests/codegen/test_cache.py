@@ -4,9 +4,9 @@ import stat
 
 import pytest
 
-from pydnn.codegen import cache, compiler
+from pydnn.codegen.compile import cache, compiler
 from pydnn.codegen.isa import current_isa
-from pydnn.codegen.peak import _multiply_adds
+from pydnn.codegen.runtime.peak import _multiply_adds
 from tests.support.targets import ISAS
 
 
@@ -39,7 +39,7 @@ def test_a_kernel_is_compiled_once_and_kept_private(compilations):
 
 def test_the_key_holds_the_source_llvm_and_the_processor(compilations, monkeypatch):
     compilations()
-    monkeypatch.setattr("pydnn.codegen.kernel._source_digest", lambda home: "edited")
+    monkeypatch.setattr("pydnn.codegen.compile.kernels._source_digest", lambda home: "edited")
     assert compilations() == 2
     monkeypatch.setattr(compiler, "llvm_version", lambda: "newer")
     assert compilations() == 3

@@ -5,11 +5,9 @@ import pytest
 from scipy import special
 
 from pydnn import Attr
-from pydnn.codegen import functions
-from pydnn.codegen.control import spans
-from pydnn.codegen.formats import F32_FORMAT, Format, Quantization
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import F32_FORMAT, Format, Quantization, functions, spans
 from pydnn.codegen.isa import GENERIC, Isa, current_isa, host_target
-from pydnn.codegen.kernel import kernel
 from pydnn.core.dtypes import DataType
 from pydnn.core.reorder import quantize
 from tests.support.guarded import guarded

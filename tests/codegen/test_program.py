@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import pydnn
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import I32
 from pydnn.codegen.isa import current_isa
-from pydnn.codegen.kernel import kernel
-from pydnn.codegen.peak import multiply_add_peak
-from pydnn.codegen.program import Parallel, Repeat, side_by_side
-from pydnn.codegen.values import I32
+from pydnn.codegen.runtime import Parallel, Repeat, side_by_side
+from pydnn.codegen.runtime.peak import multiply_add_peak
 from tests.support.native import run
 
 

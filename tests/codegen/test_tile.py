@@ -1,13 +1,9 @@
 import numpy as np
 import pytest
 
+from pydnn.codegen.dsl import Count
+from pydnn.codegen.gemm import Panels, Source, multiply, precision_for, raw_product, tile_rows
 from pydnn.codegen.isa import Isa, current_isa
-from pydnn.codegen.kernel import Count
-from pydnn.codegen.matmul import raw_product
-from pydnn.codegen.multiply import multiply
-from pydnn.codegen.packing import Panels, Source
-from pydnn.codegen.precision import precision_for
-from pydnn.codegen.tile import tile_rows
 from pydnn.core.dtypes import DataType
 from tests.support.guarded import GEOMETRIES, guarded
 from tests.support.native import run

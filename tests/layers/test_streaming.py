@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pydnn
-from pydnn.codegen import executor
+from pydnn.codegen.runtime import executor
 from pydnn.core.primitive import Primitive
 from pydnn.layers import Bidirectional, Rnn, Stack, engine
 from pydnn.layers.engine import CACHED_PRIMITIVES

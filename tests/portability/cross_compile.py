@@ -14,10 +14,10 @@ import llvmlite.binding as llvm
 
 import benchdnn
 from benchdnn.cli import main as run_benchdnn
-from pydnn.codegen import compiler
+from pydnn.codegen.compile import compiler
 from pydnn.codegen.isa import current_isa
-from pydnn.codegen.peak import multiply_add_peak
-from pydnn.codegen.runtime import join_in
+from pydnn.codegen.runtime.peak import multiply_add_peak
+from pydnn.codegen.runtime.walker import join_in
 from tests.support.targets import ISAS
 
 TARGETS = ("neon", "sse2")
@@ -56,7 +56,7 @@ def run_every_primitive():
 
 def kernels_made_by(action):
     """Each kernel, with the function that it specializes."""
-    module = importlib.import_module("pydnn.codegen.kernel")
+    module = importlib.import_module("pydnn.codegen.compile.kernels")
     specialized, made = module._specialized, {}
 
     def record(emit, *specialization):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pydnn.codegen import compiler
+from pydnn.codegen.compile import compiler
 from tests.portability.cross_compile import TARGETS, outside_symbols
 from tests.support.targets import ISAS
 

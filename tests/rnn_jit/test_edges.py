@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import pydnn
-from pydnn.codegen import compiler
+from pydnn.codegen.compile import compiler
+from pydnn.codegen.gemm import ride_size, tile_rows
 from pydnn.codegen.isa import current_isa, forced
-from pydnn.codegen.tile import ride_size, tile_rows
 from pydnn.rnn.jit import crew
 from pydnn.rnn.jit.hoisting import Hoisting
 from pydnn.rnn.jit.partition import MAX_SOLO_UNITS, Partition

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from pydnn.codegen.gemm import MAX_BLOCK
 from pydnn.codegen.isa import AVX2, AVX512, GENERIC
-from pydnn.codegen.matmul import MAX_BLOCK
 from pydnn.core.arithmetic import split
 from pydnn.rnn.jit.partition import (
     MAX_SOLO_UNITS,

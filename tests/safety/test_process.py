@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look into
 def test_a_bound_call_keeps_its_arrays_and_its_code_alive():
     run_child("""
         import gc
-        from pydnn.codegen import kernel
+        from pydnn.codegen.compile import kernels as kernel
         pd, args = problem()
         args["weights_iter"] = pydnn.reorder(args["weights_iter"], pd.md("weights_iter"))
         call = pd.create().bind(**args)

@@ -1,7 +1,7 @@
 """Running a hand-made program on some arrays."""
 
 from pydnn import MemoryDesc
-from pydnn.codegen.executor import NativeExecutor
+from pydnn.codegen.runtime import NativeExecutor
 from pydnn.core.signature import Slot
 
 

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.frameworks
 
 SET_UP = """
 import torch
-from pydnn.codegen.team import team
+from pydnn.codegen.runtime.team import team
 from pydnn.torch import GRU
 
 torch.set_num_threads({threads})

@@ -6,14 +6,22 @@ With nothing but src this is the copy that pads, transposes and converts for the
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pydnn.codegen.control import loop, spans
-from pydnn.codegen.formats import Format
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    F32,
+    Arguments,
+    Format,
+    Value,
+    fma,
+    intrinsic,
+    loop,
+    maximum,
+    minimum,
+    spans,
+)
+from pydnn.codegen.gemm import transposed
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.packing import transposed
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node
-from pydnn.codegen.values import F32, Value, fma, intrinsic, maximum, minimum
+from pydnn.codegen.runtime import Node, Planning
 from pydnn.core.dtypes import DataType
 from pydnn.ops.base import Desc
 from pydnn.ops.jit import blocking

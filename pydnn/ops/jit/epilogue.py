@@ -6,13 +6,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pydnn.codegen.control import Span
-from pydnn.codegen.formats import ELEMENTS, Format
-from pydnn.codegen.kernel import Arguments
-from pydnn.codegen.matmul import prefetch_run
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import F32, Value
+from pydnn.codegen.dsl import ELEMENTS, F32, Arguments, Format, Pointer, Span, Value
+from pydnn.codegen.gemm import prefetch_run
+from pydnn.codegen.runtime import Planning
 from pydnn.core.dtypes import DataType
 from pydnn.ops.jit.elementwise import copied, finish
 from pydnn.ops.jit.nest import Shares

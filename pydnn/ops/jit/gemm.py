@@ -11,14 +11,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pydnn.codegen.control import Span, Variable, cases, loop, spans
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    F32,
+    Address,
+    Arguments,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    cases,
+    loop,
+    minimum,
+    select,
+    spans,
+)
+from pydnn.codegen.gemm import PANEL, Tiles, tile_rows
 from pydnn.codegen.isa import Isa, l2_bytes
-from pydnn.codegen.kernel import Address, Arguments, kernel
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.program import Node
-from pydnn.codegen.tile import PANEL, Tiles, tile_rows
-from pydnn.codegen.values import F32, Value, minimum, select
+from pydnn.codegen.runtime import Node, Planning
 from pydnn.core.arithmetic import ceil_div, split
 from pydnn.core.dtypes import DataType
 from pydnn.ops.jit import blocking

@@ -6,11 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pydnn.codegen.control import loop
-from pydnn.codegen.kernel import Address, Arguments, Call, Kernel
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.program import Node, parallel
-from pydnn.codegen.values import Value
+from pydnn.codegen.compile import Call, Kernel
+from pydnn.codegen.dsl import Address, Arguments, Pointer, Value, loop
+from pydnn.codegen.runtime import Node, parallel
 from pydnn.core.arithmetic import ceil_div, split
 from pydnn.ops.jit import blocking
 from pydnn.ops.jit.views import View

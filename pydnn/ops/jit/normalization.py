@@ -8,15 +8,26 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from pydnn.codegen.control import Span, Variable, loop, spans
-from pydnn.codegen.formats import Format
-from pydnn.codegen.functions import exp
+from pydnn.codegen.compile import Kernel, kernel
+from pydnn.codegen.dsl import (
+    F32,
+    Arguments,
+    Format,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    constant,
+    exp,
+    first_lanes,
+    loop,
+    maximum,
+    select,
+    shuffle,
+    spans,
+)
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, Kernel, kernel
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.program import Node
-from pydnn.codegen.values import F32, Value, constant, first_lanes, maximum, select, shuffle
+from pydnn.codegen.runtime import Node, Planning
 from pydnn.core.dtypes import DataType
 from pydnn.ops.jit import blocking
 from pydnn.ops.jit.elementwise import copied, sqrt

@@ -8,13 +8,27 @@ import enum
 import math
 from typing import Any, NamedTuple
 
-from pydnn.codegen.control import Span, Variable, cases, loop, spans, while_
-from pydnn.codegen.formats import Format
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    F32,
+    Arguments,
+    Format,
+    Int,
+    Span,
+    Value,
+    Variable,
+    cases,
+    constant,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    select,
+    spans,
+    while_,
+)
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node
-from pydnn.codegen.values import F32, Int, Value, constant, fma, maximum, minimum, select
+from pydnn.codegen.runtime import Node, Planning
 from pydnn.core.arithmetic import ceil_div, split
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import Unimplemented

@@ -5,10 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from pydnn.codegen.executor import JitImplementation
-from pydnn.codegen.kernel import Address
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node
+from pydnn.codegen.dsl import Address
+from pydnn.codegen.runtime import JitImplementation, Node, Planning
 from pydnn.core.dtypes import DataType
 from pydnn.core.signature import Slot
 from pydnn.ops.base import Desc, OpProblem

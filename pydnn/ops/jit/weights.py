@@ -5,14 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pydnn.codegen.dsl import F32, Address, Pointer, Value
+from pydnn.codegen.gemm import PANEL, Panels, Precision, Source, precision_for
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Address
-from pydnn.codegen.packing import Panels, Source
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.precision import Precision, precision_for
-from pydnn.codegen.tile import PANEL
-from pydnn.codegen.values import F32, Value
+from pydnn.codegen.runtime import Planning
 from pydnn.core.arithmetic import ceil_div, split
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import aligned_zeros, streaming_zeros

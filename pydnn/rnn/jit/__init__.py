@@ -13,9 +13,7 @@ forward, backward   the programs
 
 from collections.abc import Iterable, Sequence
 
-from pydnn.codegen.executor import JitImplementation
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node
+from pydnn.codegen.runtime import JitImplementation, Node, Planning
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import Unimplemented
 from pydnn.core.signature import Slot

@@ -2,8 +2,19 @@
 
 import math
 
-from pydnn.codegen.functions import exp, expm1, logistic, softplus, tanh
-from pydnn.codegen.values import Value, clamp, constant, fma, maximum, select
+from pydnn.codegen.dsl import (
+    Value,
+    clamp,
+    constant,
+    exp,
+    expm1,
+    fma,
+    logistic,
+    maximum,
+    select,
+    softplus,
+    tanh,
+)
 
 _SOFTSIGN_IS_ONE = 1e30  # beyond this, ∞/∞ would give NaN
 

@@ -17,15 +17,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.formats import F32_FORMAT
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import F32_FORMAT, Address, Count
+from pydnn.codegen.gemm import (
+    Panels,
+    Precision,
+    Product,
+    Source,
+    added_product,
+    raw_product,
+    transpose,
+)
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Address, Call, Count
-from pydnn.codegen.matmul import added_product, raw_product
-from pydnn.codegen.packing import Panels, Source, transpose
-from pydnn.codegen.planning import Planning, Tensor, row_pitch
-from pydnn.codegen.precision import Precision
-from pydnn.codegen.program import Node, Repeat, parallel, side_by_side
-from pydnn.codegen.tile import Product
+from pydnn.codegen.runtime import Node, Planning, Repeat, Tensor, parallel, row_pitch, side_by_side
 from pydnn.core.arithmetic import ceil_div, split
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.jit.backward_cells import Sets, backward_stage, stages

@@ -8,10 +8,9 @@ The view "dh" carries the part of h's gradient that does not pass through U, and
 import functools
 from typing import NamedTuple
 
-from pydnn.codegen.formats import Format
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import F32, Arguments, Format, Value, constant, fma, select
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.values import F32, Value, constant, fma, select
 from pydnn.rnn.jit.activations import slope
 from pydnn.rnn.jit.stage import CellSpec, Site, Stage, sweep
 from pydnn.rnn.kinds import CellKind

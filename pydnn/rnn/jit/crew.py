@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pydnn.codegen.formats import F32_FORMAT, Format
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import F32_FORMAT, Address, Format
+from pydnn.codegen.gemm import Panels, tile_rows
 from pydnn.codegen.isa import Isa, l2_bytes
-from pydnn.codegen.kernel import Address, Call
-from pydnn.codegen.packing import Panels
-from pydnn.codegen.planning import Planning, Tensor, row_pitch
-from pydnn.codegen.program import Node, parallel
-from pydnn.codegen.tile import tile_rows
+from pydnn.codegen.runtime import Node, Planning, Tensor, parallel, row_pitch
 from pydnn.core.arithmetic import ceil_div, round_up, split
 from pydnn.rnn.jit.partition import (
     MAX_SOLO_UNITS,

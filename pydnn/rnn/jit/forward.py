@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.formats import F32_FORMAT, Format
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import F32_FORMAT, Address, Format
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Address, Call
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import Node, Parallel, Repeat, side_by_side
+from pydnn.codegen.runtime import Node, Parallel, Planning, Repeat, side_by_side
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.memory import Scaling
 from pydnn.core.reorder import scale_array

@@ -3,12 +3,24 @@
 import functools
 from typing import NamedTuple
 
-from pydnn.codegen.control import Span, loop
-from pydnn.codegen.formats import F32_FORMAT, Format
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    F32,
+    F32_FORMAT,
+    I32,
+    Arguments,
+    Format,
+    Span,
+    Type,
+    Value,
+    first_lanes,
+    fma,
+    loop,
+    minimum,
+    select,
+)
+from pydnn.codegen.gemm import gate_columns
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.packing import gate_columns
-from pydnn.codegen.values import F32, I32, Type, Value, first_lanes, fma, minimum, select
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.jit.rows import Row
 from pydnn.rnn.jit.stage import CellSpec, Site, Stage, sweep

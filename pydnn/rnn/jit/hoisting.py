@@ -4,14 +4,22 @@ The product of the next chunk is made in slices of its columns, one for each ste
 slice follows its step or, at batch 1, rides inside that step's own tile: see `codegen.tile`.
 """
 
-from pydnn.codegen.control import cases, when
-from pydnn.codegen.formats import F32_FORMAT, Format
+from pydnn.codegen.compile import Call, kernel
+from pydnn.codegen.dsl import (
+    F32_FORMAT,
+    I8,
+    NOWHERE,
+    Address,
+    Arguments,
+    Format,
+    cases,
+    minimum,
+    select,
+    when,
+)
+from pydnn.codegen.gemm import PANEL, TICKET_SIZE, Tiles, prefetch_run, ride_size, takes_riders
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Call, kernel
-from pydnn.codegen.matmul import prefetch_run
-from pydnn.codegen.program import Node, Repeat
-from pydnn.codegen.tile import PANEL, TICKET_SIZE, Tiles, ride_size, takes_riders
-from pydnn.codegen.values import I8, minimum, select
+from pydnn.codegen.runtime import Node, Repeat
 from pydnn.core.arithmetic import ceil_div, round_up
 from pydnn.rnn.jit.crew import F32_SIZE, Share
 from pydnn.rnn.jit.partition import block_vectors

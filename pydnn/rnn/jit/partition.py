@@ -6,8 +6,8 @@ comparing one way with another.
 
 from typing import NamedTuple
 
+from pydnn.codegen.gemm import PANEL, ride_size, tile_rows
 from pydnn.codegen.isa import Geometry
-from pydnn.codegen.tile import PANEL, ride_size, tile_rows
 from pydnn.core.arithmetic import ceil_div, round_up
 
 _L1_BYTES = 28 * 1024  # what weights may take of it

@@ -10,13 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.codegen import ir
-from pydnn.codegen.control import Variable, cases, loop, spans
-from pydnn.codegen.formats import Format, Quantization
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    F32,
+    NOWHERE,
+    Address,
+    Arguments,
+    Count,
+    Format,
+    Int,
+    Pointer,
+    Quantization,
+    Value,
+    Variable,
+    cases,
+    constant,
+    ir,
+    loop,
+    minimum,
+    select,
+    spans,
+)
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Count, kernel
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import F32, Int, Value, constant, minimum, select
 from pydnn.core.dtypes import Array
 
 

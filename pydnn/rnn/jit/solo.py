@@ -7,14 +7,10 @@ blocks, as `stage.sweep` does at every step, would be as many again.
 from collections.abc import Sequence
 from typing import Any
 
-from pydnn.codegen.control import loop, spans
+from pydnn.codegen.compile import Call, Kernel, kernel
+from pydnn.codegen.dsl import I8, Arguments, Pointer, constant, loop, minimum, spans
+from pydnn.codegen.gemm import Tiles, gate_columns, prefetch_run
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, Call, Kernel, kernel
-from pydnn.codegen.matmul import prefetch_run
-from pydnn.codegen.packing import gate_columns
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.tile import Tiles
-from pydnn.codegen.values import I8, constant, minimum
 from pydnn.rnn.jit.forward_cells import ForwardSite, ForwardSpec, stages
 from pydnn.rnn.jit.partition import MAX_SOLO_UNITS
 from pydnn.rnn.jit.rows import Step

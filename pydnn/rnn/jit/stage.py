@@ -8,16 +8,27 @@ they touch, so that the kernel can prefetch those while the tile is busy.
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from pydnn.codegen import ir
-from pydnn.codegen.control import Span, loop, spans, when
-from pydnn.codegen.formats import F32_FORMAT, Format, Quantization
+from pydnn.codegen.dsl import (
+    F32,
+    F32_FORMAT,
+    I8,
+    Arguments,
+    Format,
+    Pointer,
+    Quantization,
+    Span,
+    Type,
+    Value,
+    clamp,
+    ir,
+    loop,
+    minimum,
+    select,
+    spans,
+    when,
+)
+from pydnn.codegen.gemm import MAX_BLOCK, PANEL, Tiles, gate_columns, prefetch_run, tile_rows
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments
-from pydnn.codegen.matmul import MAX_BLOCK, prefetch_run
-from pydnn.codegen.packing import gate_columns
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.tile import PANEL, Tiles, tile_rows
-from pydnn.codegen.values import F32, I8, Type, Value, clamp, minimum, select
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.jit.activations import activate

@@ -10,14 +10,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from pydnn.codegen.executor import NativeExecutor
+from pydnn.codegen.dsl import Address
+from pydnn.codegen.gemm import PANEL, Panels, Precision, Source, precision_for
 from pydnn.codegen.isa import Geometry, Isa, current_isa
-from pydnn.codegen.kernel import Address
-from pydnn.codegen.packing import Panels, Source
-from pydnn.codegen.planning import Planning, Tensor
-from pydnn.codegen.precision import Precision, precision_for
-from pydnn.codegen.program import Node, parallel
-from pydnn.codegen.tile import PANEL
+from pydnn.codegen.runtime import NativeExecutor, Node, Planning, Tensor, parallel
 from pydnn.core.arithmetic import split
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import MemoryDesc, streaming_zeros

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pydnn.codegen.isa import GENERIC, Isa, host_target
-from pydnn.codegen.runtime import SeatField, TeamField, join_in
-from pydnn.codegen.team import address_of_function, team
+from pydnn.codegen.runtime.team import address_of_function, team
+from pydnn.codegen.runtime.walker import SeatField, TeamField, join_in
 from pydnn.core.memory import address_of, aligned_zeros
 
 

@@ -12,27 +12,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.control import Span, Variable, cases, loop, when
-from pydnn.codegen.formats import ELEMENTS, Format
-from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Call, Count, kernel
-from pydnn.codegen.multiply import multiply
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.precision import Precision
-from pydnn.codegen.tile import PANEL, Product, panel_row_size
-from pydnn.codegen.values import (
+from pydnn.codegen.compile import Call, kernel
+from pydnn.codegen.dsl import (
+    ELEMENTS,
     F32,
     I32,
+    NOWHERE,
     U32,
+    Address,
+    Arguments,
+    Count,
+    Format,
     Int,
+    Pointer,
+    Span,
     Value,
+    Variable,
+    cases,
     concatenate,
     constant,
     interleave,
+    loop,
     minimum,
     select,
     shuffle,
+    when,
 )
+from pydnn.codegen.gemm.microkernel import multiply
+from pydnn.codegen.gemm.precision import Precision
+from pydnn.codegen.gemm.tile import PANEL, Product, panel_row_size
+from pydnn.codegen.isa import Isa
 from pydnn.core.arithmetic import ceil_div, round_up
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import CACHE_LINE

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from pydnn.codegen import ir
-from pydnn.codegen.values import I64, Int, Number, Type, Value, as_value, instruction
+from pydnn.codegen.dsl import ir
+from pydnn.codegen.dsl.values import I64, Int, Number, Type, Value, as_value, instruction
 
 
 class Variable:

@@ -4,13 +4,12 @@ import time
 
 import numpy as np
 
-from pydnn.codegen.control import Variable, loop
-from pydnn.codegen.executor import Frame, Plan
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import F32, Arguments, Variable, fma, loop
 from pydnn.codegen.isa import Isa, current_isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.planning import Planning
-from pydnn.codegen.program import parallel
-from pydnn.codegen.values import F32, fma
+from pydnn.codegen.runtime.executor import Frame, Plan
+from pydnn.codegen.runtime.planning import Planning
+from pydnn.codegen.runtime.program import parallel
 
 _CHAINS = 12
 _TURNS = 1_000_000

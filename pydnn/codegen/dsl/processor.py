@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from pydnn.codegen import ir
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import I32, I64, Value, constant, instruction, intrinsic
+from pydnn.codegen.dsl import ir
+from pydnn.codegen.dsl.pointers import Pointer
+from pydnn.codegen.dsl.values import I32, I64, Value, constant, instruction, intrinsic
 
 _X86_EXCEPTIONS_MASKED = 0x1F80
 _X86_DENORMALS_ARE_ZERO = 0x8040

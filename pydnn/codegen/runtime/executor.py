@@ -15,11 +15,11 @@ from typing import TypeAlias
 import numpy as np
 
 from pydnn.codegen.isa import current_isa
-from pydnn.codegen.openmp import OpenMp, lender
-from pydnn.codegen.planning import FIRST_TENSOR, Planning, byte_strides
-from pydnn.codegen.program import Node, Program
-from pydnn.codegen.runtime import FrameField
-from pydnn.codegen.team import team
+from pydnn.codegen.runtime.openmp import OpenMp, lender
+from pydnn.codegen.runtime.planning import FIRST_TENSOR, Planning, byte_strides
+from pydnn.codegen.runtime.program import Node, Program
+from pydnn.codegen.runtime.team import team
+from pydnn.codegen.runtime.walker import FrameField
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from pydnn.codegen import compiler
+from pydnn.codegen.compile import compiler
 from pydnn.codegen.isa import GENERIC, Isa, host_target
-from pydnn.codegen.runtime import SeatField, TeamField, run_program, serve
+from pydnn.codegen.runtime.walker import SeatField, TeamField, run_program, serve
 from pydnn.core.memory import PAGE, address_of, aligned_zeros
 from pydnn.core.settings import MAX_THREADS
 

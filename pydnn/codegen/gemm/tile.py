@@ -18,12 +18,26 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pydnn.codegen.control import Variable, call, loop, while_
+from pydnn.codegen.compile import Kernel
+from pydnn.codegen.dsl import (
+    F32,
+    I64,
+    NOWHERE,
+    Address,
+    Arguments,
+    Count,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    loop,
+    minimum,
+    select,
+    while_,
+)
+from pydnn.codegen.gemm.precision import Precision
 from pydnn.codegen.isa import Geometry, Isa
-from pydnn.codegen.kernel import NOWHERE, Address, Arguments, Count, Kernel
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.precision import Precision
-from pydnn.codegen.values import F32, I64, Int, Value, minimum, select
 
 PANEL = 2
 """Vectors per panel."""

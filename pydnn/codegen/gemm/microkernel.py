@@ -4,13 +4,26 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydnn.codegen.control import Variable, call, cases, function, loop, when, while_
-from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import routine
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.precision import Precision
-from pydnn.codegen.processor import pinned
-from pydnn.codegen.tile import (
+from pydnn.codegen.compile import routine
+from pydnn.codegen.dsl import (
+    F32,
+    I8,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    cases,
+    constant,
+    function,
+    loop,
+    minimum,
+    pinned,
+    when,
+    while_,
+)
+from pydnn.codegen.gemm.precision import Precision
+from pydnn.codegen.gemm.tile import (
     PANEL,
     Field,
     Ticket,
@@ -19,7 +32,7 @@ from pydnn.codegen.tile import (
     takes_riders,
     tile_rows,
 )
-from pydnn.codegen.values import F32, I8, Int, Value, constant, minimum
+from pydnn.codegen.isa import Isa
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.memory import CACHE_LINE
 

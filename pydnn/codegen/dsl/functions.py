@@ -9,7 +9,7 @@ NaN comes through all of them.
 
 import math
 
-from pydnn.codegen.values import F32, I32, U32, Value, clamp, fma, minimum, select
+from pydnn.codegen.dsl.values import F32, I32, U32, Value, clamp, fma, minimum, select
 
 # Adding this rounds a small f32 to an integer, which then stands in its low bits.
 ROUNDER = 1.5 * 2**23

@@ -1,11 +1,9 @@
 """Plain products on the tile: an operand in memory times packed weights."""
 
-from pydnn.codegen.control import loop, spans
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import F32, Arguments, Pointer, Value, loop, minimum, spans
+from pydnn.codegen.gemm.tile import Tiles, tile_rows
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import Arguments, kernel
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.tile import Tiles, tile_rows
-from pydnn.codegen.values import F32, Value, minimum
 from pydnn.core.memory import CACHE_LINE
 
 MAX_BLOCK = 32

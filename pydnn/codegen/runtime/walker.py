@@ -10,13 +10,27 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator
 
-from pydnn.codegen.control import Variable, call, cases, function, loop, when, while_
+from pydnn.codegen.compile import routine
+from pydnn.codegen.dsl import (
+    BOOL,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    cases,
+    constant,
+    function,
+    kernel_float_mode,
+    loop,
+    minimum,
+    pause,
+    when,
+    while_,
+)
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.kernel import routine
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.processor import kernel_float_mode, pause
-from pydnn.codegen.program import Tag
-from pydnn.codegen.values import BOOL, I32, I64, Value, constant, minimum
+from pydnn.codegen.runtime.program import Tag
 
 # Words that different threads write lie this far apart: two cache lines, since cores fetch pairs.
 APART = 16

@@ -1,8 +1,8 @@
 """Traced pointers. No access assumes alignment, and none checks a bound."""
 
-from pydnn.codegen import ir
-from pydnn.codegen.control import Variable, loop, when
-from pydnn.codegen.values import (
+from pydnn.codegen.dsl import ir
+from pydnn.codegen.dsl.control import Variable, loop, when
+from pydnn.codegen.dsl.values import (
     I8,
     I64,
     Int,

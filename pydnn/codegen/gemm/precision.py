@@ -7,24 +7,25 @@ Weights stay narrow in memory. Where the host has no dot product for them, they 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from pydnn.codegen import ir
-from pydnn.codegen.formats import ELEMENTS, Format
-from pydnn.codegen.isa import Geometry
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import (
+from pydnn.codegen.dsl import (
     BF16,
+    ELEMENTS,
     F32,
     I8,
     I16,
     I32,
     U8,
     U32,
+    Format,
+    Pointer,
     Type,
     Value,
     fma,
     intrinsic,
+    ir,
     shuffle,
 )
+from pydnn.codegen.isa import Geometry
 from pydnn.core.dtypes import DataType
 
 

@@ -11,7 +11,6 @@ What follows `args` specializes the code, and must be hashable with a stable rep
 and addresses are read from `args` at run time, so one kernel serves every shape.
 """
 
-import copy
 import functools
 import hashlib
 import inspect
@@ -21,41 +20,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
-from pydnn.codegen import cache, compiler, ir
-from pydnn.codegen.control import Variable, function, when
+from pydnn.codegen.compile import cache, compiler
+from pydnn.codegen.dsl import Arguments, function, ir
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import F32, I64, Type, Value, minimum
 
 P = ParamSpec("P")
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _KERNELS_IN_MEMORY = 1024
-
-
-class Address(NamedTuple):
-    """A place that is known before the call is: some bytes into one of the call's buffers."""
-
-    buffer: int
-    offset: int
-
-    def plus(self, count: int) -> "Address":
-        return Address(self.buffer, self.offset + count)
-
-
-NOWHERE = Address(0, 0)
-
-
-class Count(NamedTuple):
-    """How many items belong to the `span` steps that begin at the current one.
-
-    There are `steps` in all. Each has `each` items, unless `starts` holds their running total.
-    """
-
-    each: int
-    span: int = 1
-    steps: int = 1 << 62
-    starts: Address = NOWHERE
 
 
 class Call(NamedTuple):
@@ -63,56 +35,6 @@ class Call(NamedTuple):
 
     kernel: "Kernel"
     arguments: Mapping[str, Any]
-
-
-class Arguments:
-    """A kernel's view of its call. Reading an argument declares it, and loads it once, on entry."""
-
-    def __init__(self, block: Value, buffers: Value, step: Value) -> None:
-        with ir.at_entry():
-            self._block, self._buffers = Pointer.at(block), Pointer.at(buffers)
-        self.step = step
-        """The counter of the `Repeat` nodes around the call."""
-        self.declared: dict[str, list[Value]] = {}
-        self._prefix = ""
-
-    def scope(self, prefix: str) -> "Arguments":
-        """The arguments whose names begin with `prefix`, by the rest of their names."""
-        scope = copy.copy(self)
-        scope._prefix += prefix
-        return scope
-
-    def words(self, name: str, count: int) -> list[Value]:
-        """A tuple argument, flattened. An `Address` is two words: see `resolve`."""
-        if (name := self._prefix + name) not in self.declared:
-            first = sum(map(len, self.declared.values()))
-            with ir.at_entry():
-                self.declared[name] = [self._block[first + index] for index in range(count)]
-        return self.declared[name]
-
-    def integer(self, name: str) -> Value:
-        """An int, or the address of a `Kernel`."""
-        return self.words(name, 1)[0]
-
-    def real(self, name: str) -> Value:
-        """A float. Pass a `float`: an int would arrive as its bits."""
-        return self.integer(name).bits_as(F32).lane(0)
-
-    def pointer(self, name: str, element: Type = I64) -> Pointer:
-        with ir.at_entry():
-            return self.resolve(*self.words(name, 2)).view(element)
-
-    def resolve(self, buffer: Value, offset: Value) -> Pointer:
-        return Pointer.at(self._buffers[buffer]).plus_bytes(offset)
-
-    def count(self, name: str) -> Value:
-        each, span, steps, buffer, offset = self.words(name, 5)
-        stop = minimum(self.step + span, steps)
-        items = Variable(each * (stop - self.step))
-        with when(buffer > 0):
-            starts = self.resolve(buffer, offset)
-            items.value = starts[stop] - starts[self.step]
-        return items.value
 
 
 class _Loaded(NamedTuple):

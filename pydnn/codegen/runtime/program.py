@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from pydnn.codegen.kernel import Call, Kernel
+from pydnn.codegen.compile import Call, Kernel
 from pydnn.core.settings import MAX_THREADS
 
 Node: TypeAlias = "Call | Repeat | Parallel"

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from pydnn.codegen import ir
-from pydnn.codegen.functions import ROUNDER
-from pydnn.codegen.kernel import Arguments
-from pydnn.codegen.pointers import Pointer
-from pydnn.codegen.values import (
+from pydnn.codegen.dsl import ir
+from pydnn.codegen.dsl.arguments import Arguments
+from pydnn.codegen.dsl.functions import ROUNDER
+from pydnn.codegen.dsl.pointers import Pointer
+from pydnn.codegen.dsl.values import (
     F16,
     F32,
     I8,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.kernel import Address
+from pydnn.codegen.dsl import Address
 from pydnn.core.arithmetic import ceil_div, round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import CACHE_LINE, MemoryDesc, aligned_zeros

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, TypeAlias, Union
 
-from pydnn.codegen import ir
+from pydnn.codegen.dsl import ir
 
 
 class Type(NamedTuple):

@@ -78,11 +78,11 @@ def _llvm() -> Any:
 
 @functools.cache
 def _machine(target: Target) -> Any:
-    # A kernel and its constants are loaded together, so short relative addresses reach them.
+    # In a process with large arrays, a kernel and its constants can load more than 2 GB apart.
     return (
         _llvm()
         .Target.from_triple(target.triple)
-        .create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+        .create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="large")
     )
 
 
