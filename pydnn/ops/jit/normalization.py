@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 from pydnn.codegen.compile import Kernel, kernel
 from pydnn.codegen.dsl import (
-    F32,
+    BOOL,
     Arguments,
     Format,
+    Int,
     Pointer,
     Span,
     Value,
-    Variable,
+    cases,
     constant,
     exp,
     first_lanes,
+    intrinsic,
     loop,
     maximum,
     select,
@@ -32,10 +34,13 @@ from pydnn.core.dtypes import DataType
 from pydnn.ops.jit import blocking
 from pydnn.ops.jit.elementwise import copied, sqrt
 from pydnn.ops.jit.nest import Nest, nested, together
+from pydnn.ops.jit.summation import RUN, Accumulators
 from pydnn.ops.jit.views import JitOp, View
 from pydnn.ops.pointwise import L2NormDesc, SoftmaxDesc
 
 _OPERATIONS = 24  # per element, roughly, for softmax; the norm is bound by memory anyway
+# A sum of squares within this factor of 1 has neither overflowed nor lost terms that matter.
+_SAFE = 2.0**80
 
 
 class Form(NamedTuple):
@@ -45,6 +50,8 @@ class Form(NamedTuple):
     src: DataType
     is_contiguous: bool
     depth: int
+    is_long: bool
+    """Whether a lane has more terms than one run of a sum."""
 
 
 class _Element(NamedTuple):
@@ -75,36 +82,54 @@ class _Line(NamedTuple):
     """Its size, and its stride in dst and in src."""
     span: Span
 
-    def elements(self) -> Iterator[_Element]:
+    def elements(self, first: Int = 0, stop: Value | None = None) -> Iterator[_Element]:
         (size, dst_step, src_step), form, lanes = self.axis, self.form, self.span.lanes
+        stop = size if stop is None else stop
         if form.is_contiguous:
-            for at, _, count in spans(0, size, lanes):
+            for at, _, count in spans(first, stop, lanes):
                 places = (
                     self.dst.plus_bytes(at * form.dst.size),
                     self.src.plus_bytes(at * form.src.size),
                 )
                 yield _Element(form, *places, lanes, count)
         else:
-            with loop(size) as at:
+            with loop(first, stop) as at:
                 places = self.dst.plus_bytes(at * dst_step), self.src.plus_bytes(at * src_step)
                 yield _Element(form, *places, lanes, self.span.count)
 
-    def reduce(
+    def max(self) -> Value:
+        return self._reduce(maximum, -math.inf, _Element.read, is_long=False)
+
+    def sum(self, term: Callable[[_Element], Value]) -> Value:
+        return self._reduce(Value.__add__, 0.0, term, self.form.is_long)
+
+    def any(self, condition: Value) -> Value:
+        """Whether it holds for one of the lines that these lanes belong to."""
+        if self.form.is_contiguous:
+            return condition.lane(0)
+        if self.span.count is not None:
+            condition &= first_lanes(self.span.count, self.span.lanes)
+        return intrinsic(f"llvm.vector.reduce.or.{condition.type.suffix}", BOOL, condition)
+
+    def _reduce(
         self,
         combine: Callable[[Value, Value], Value],
         neutral: float,
         term: Callable[[_Element], Value],
+        is_long: bool,
     ) -> Value:
         """Each lane of the result holds the value for the line that it belongs to."""
-        lanes = self.span.lanes
-        total = Variable(constant(neutral, F32.vector(lanes)))
-        for element in self.elements():
-            value = term(element)
-            if self.form.is_contiguous and element.used is not None:
-                value = select(first_lanes(element.used, lanes), value, neutral)
-            total.value = combine(total.value, value)
-        result = total.value
-        for shift in range(lanes.bit_length() - 1 if self.form.is_contiguous else 0):
+        lanes, is_contiguous = self.span.lanes, self.form.is_contiguous
+        accumulators = Accumulators(1, lanes, is_long, neutral)
+        (total,) = accumulators.running
+        with accumulators.runs(0, self.axis[0], lanes if is_contiguous else 1) as run:
+            for element in self.elements(*run):
+                value = term(element)
+                if is_contiguous and element.used is not None:
+                    value = select(first_lanes(element.used, lanes), value, neutral)
+                total.value = combine(total.value, value)
+        (result,) = accumulators.totals()
+        for shift in range(lanes.bit_length() - 1 if is_contiguous else 0):
             result = combine(result, shuffle([result], [n ^ (1 << shift) for n in range(lanes)]))
         return result
 
@@ -131,25 +156,41 @@ def softmax(args: Arguments, isa: Isa, form: Form) -> None:
 
 def _softmax(line: _Line) -> None:
     """An f32 dst keeps the exponentials between passes. f16 would round them twice."""
-    top, keeps = line.reduce(maximum, -math.inf, _Element.read), line.form.dst is DataType.f32
+    top, keeps = line.max(), line.form.dst is DataType.f32
 
     def power(element: _Element) -> Value:
         value = exp(element.read() - top)
         return element.write(value) if keeps else value
 
-    share = 1 / line.reduce(Value.__add__, 0.0, power)
+    inverse = 1 / line.sum(power)
     for element in line.elements():
-        element.write((element.read_back() if keeps else power(element)) * share)
+        element.write((element.read_back() if keeps else power(element)) * inverse)
 
 
 @kernel
 def l2_norm(args: Arguments, isa: Isa, form: Form) -> None:
     epsilon = args.real("epsilon")
     for line in _lines(args, isa, form):
-        squares = line.reduce(Value.__add__, 0.0, lambda element: (x := element.read()) * x)
-        inverse = 1 / sqrt(squares + epsilon)
-        for element in line.elements():
-            element.write(element.read() * inverse)
+        squares = line.sum(lambda element: (x := element.read()) * x) + epsilon
+        is_small, is_large = squares < 1 / _SAFE, squares > _SAFE
+        with cases() as case:
+            with case(line.any(is_small | is_large)):
+                scale = select(is_small, _SAFE, select(is_large, 1 / _SAFE, 1.0))
+                _scaled_l2_norm(line, epsilon, scale)
+            with case():
+                inverse = 1 / sqrt(squares)
+                for element in line.elements():
+                    element.write(element.read() * inverse)
+
+
+def _scaled_l2_norm(line: _Line, epsilon: Value, scale: Value) -> None:
+    """`scale` is a power of four that brings the squares into range. The norm's inverse may be out
+    of range too, so it is applied as two factors."""
+    squares = line.sum(lambda element: (x := element.read() * scale) * x) + epsilon * scale * scale
+    root = sqrt(scale)
+    inverse = root / sqrt(squares)
+    for element in line.elements():
+        element.write(element.read() * inverse * root)
 
 
 def _normalizing(
@@ -167,8 +208,9 @@ def _normalizing(
         before = copied(isa, threads, src, given)
     nest, is_contiguous = Nest.over([dst, src], without=axis), order[-1] == axis
     cycles = blocking.cycles(_OPERATIONS * dst.size, isa.lanes, 2 * dst.size * dst.dtype.size)
+    is_long = dst.dims[axis] > RUN * (isa.lanes if is_contiguous else 1)
     shares = nest.shares(
-        passes(isa, Form(dst.dtype, src.dtype, is_contiguous, len(nest.loops))),
+        passes(isa, Form(dst.dtype, src.dtype, is_contiguous, len(nest.loops), is_long)),
         blocking.useful_threads(cycles, threads),
         [] if is_contiguous else [isa.lanes],
         axis=(dst.dims[axis], dst.strides[axis], src.strides[axis]),

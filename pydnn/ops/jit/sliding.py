@@ -18,7 +18,6 @@ from pydnn.codegen.dsl import (
     Value,
     Variable,
     cases,
-    constant,
     fma,
     loop,
     maximum,
@@ -37,6 +36,7 @@ from pydnn.ops.jit import blocking
 from pydnn.ops.jit.elementwise import copied
 from pydnn.ops.jit.epilogue import Epilogue, Output, Writer
 from pydnn.ops.jit.nest import Shares, together
+from pydnn.ops.jit.summation import RUN, Accumulators
 from pydnn.ops.jit.views import CHANNEL_LAST, JitOp, View
 from pydnn.ops.jit.weights import DepthwiseLayout
 from pydnn.ops.spatial import FilterDesc, PoolDesc, PoolKind
@@ -60,6 +60,8 @@ class Window(NamedTuple):
     """Of a kernel row, unrolled: all, or 1."""
     stride: int
     """Along a row, if the taps are unrolled; else 1."""
+    is_long: bool
+    """Whether an output has more terms than one run of a sum."""
 
 
 class _Axis(NamedTuple):
@@ -125,26 +127,25 @@ class _Slider:
 
     def _sums(
         self, x: Value, outputs: int, span: Span, columns: tuple[Int, Value], taps: int
-    ) -> list[Variable]:
-        (reduction, dtype, _, stride), height, width = self.window, self.height, self.width
-        channel, lanes, count = span
-        initial = constant(-math.inf if reduction is Reduction.max else 0, F32.vector(lanes))
-        sums = [Variable(initial) for _ in range(outputs)]
+    ) -> list[Value]:
+        reduction, dtype, _, stride, is_long = self.window
+        height, width, (channel, lanes, count) = self.height, self.width, span
+        sums = Accumulators(outputs, lanes, is_long, -math.inf if reduction is Reduction.max else 0)
         corner = self.top.plus_bytes(width.start(x) * width.pitch + channel * dtype.size)
         down, along = height.dilation * height.pitch, width.dilation * width.pitch
         spacing = width.pitch if taps > 1 else width.stride * width.pitch
-        with loop(*self.rows) as u, loop(*columns, taps) as v:
+        with loop(*self.rows) as u, sums.runs(*columns, taps) as run, loop(*run, taps) as v:
             place, weights = corner.plus_bytes(u * down + v * along), []
             if reduction is Reduction.weighted:
                 tap = self.weights + (u * width.kernel + v) * self.tap_pitch + channel
                 weights = [(tap + self.tap_pitch * t).load(lanes, count) for t in range(taps)]
             for column in range((outputs - 1) * stride + taps):
                 value = Format.of(dtype).load(place, lanes, count)
-                for output, total in enumerate(sums):
+                for output, total in enumerate(sums.running):
                     if 0 <= (t := column - output * stride) < taps:
                         total.value = _reduce(reduction, total.value, value, weights[t : t + 1])
                 place = place.plus_bytes(spacing)
-        return sums
+        return sums.totals()
 
     def _weight_of_sum(self, x: Value) -> Value | None:
         if self.window.reduction is not Reduction.average:
@@ -152,13 +153,10 @@ class _Slider:
         first, stop = self.width.taps(x, *self.counted[2:])
         return 1 / maximum(self.counted_rows * (stop - first), 1).to(F32)
 
-    def _write(self, x: Value, span: Span, sums: list[Variable], weight: Value | None) -> None:
+    def _write(self, x: Value, span: Span, sums: list[Value], weight: Value | None) -> None:
         write = self.writer.channels(span)
         for output, total in enumerate(sums):
-            write(
-                self.first_pixel + x + output,
-                total.value if weight is None else total.value * weight,
-            )
+            write(self.first_pixel + x + output, total if weight is None else total * weight)
 
 
 def _reduce(reduction: Reduction, total: Value, value: Value, weight: list[Value]) -> Value:
@@ -198,7 +196,8 @@ def _sliding(
         given, src = src, View.scratch(planning, src.dims, CHANNEL_LAST)
         copies.append(copied(op.isa, planning.threads, src, given))
     taps = blocking.unrolled_taps(width.kernel, width.stride, width.dilation)
-    window = Window(reduction, src.dtype, taps, width.stride if taps > 1 else 1)
+    is_long = reduction is not Reduction.max and height.kernel * width.kernel > RUN
+    window = Window(reduction, src.dtype, taps, width.stride if taps > 1 else 1, is_long)
 
     outputs = op.desc.dst.size
     traffic = (src.size + outputs) * src.dtype.size
