@@ -10,6 +10,7 @@ ROOT = Path(__file__).parent.parent
 LEVELS = [
     ["pydnn.core"],
     ["pydnn.codegen"],
+    ["pydnn.graph"],
     ["pydnn.rnn", "pydnn.ops", "pydnn.wavegru"],
     ["pydnn"],
     ["pydnn.testing"],

@@ -1,0 +1,80 @@
+"""Functions that are made of the table's operators, and so need no entry of their own."""
+
+import math
+from collections.abc import Sequence
+
+from pydnn.graph.node import Node, Operand, constant, reshape, volume
+from pydnn.graph.operators.elementwise import (
+    cast,
+    detach,
+    erf,
+    exp,
+    expm1,
+    log,
+    maximum,
+    softplus,
+    sqrt,
+    tanh,
+    where,
+)
+from pydnn.graph.operators.leaves import size_value
+from pydnn.graph.operators.moves import concat
+from pydnn.graph.operators.reductions import reduce
+
+
+def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    """The slope at a bound is 1, and NaN in x comes through."""
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def leaky_relu(x: Node, slope: Operand) -> Node:
+    return where(x > 0, x, x * slope)
+
+
+def elu(x: Node, scale: Operand) -> Node:
+    # The clip keeps an infinite slope out of the side that is not taken.
+    return where(x > 0, x, expm1(clip(x, None, 0)) * scale)
+
+
+def gelu(x: Node, is_approximate: bool = False) -> Node:
+    if is_approximate:
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def logaddexp(a: Node, b: Node) -> Node:
+    if a.number == 0 or b.number == 0:
+        return softplus(a + b)
+    return maximum(a, b) + softplus(-abs(where(a.equals(b), 0, a - b)))
+
+
+def mean(x: Node, axes: Sequence[int], correction: int = 0) -> Node:
+    count = volume(x.shape[axis] for axis in axes) - correction
+    total = reduce("sum", x, axes)
+    if isinstance(count, int):
+        return total * constant(1 / count if count > 0 else math.inf, x.dtype)
+    return total / cast(size_value(count), x.dtype)
+
+
+def variance(x: Node, axes: Sequence[int], correction: int = 0) -> Node:
+    centred = x - mean(x, axes)
+    return mean(centred * centred, axes, correction)
+
+
+def standardize(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    return (x - mean(x, axes)) * (1 / sqrt(variance(x, axes) + epsilon))
+
+
+def softmax(x: Node, axes: Sequence[int]) -> Node:
+    powers = exp(x - detach(reduce("max", x, axes)))
+    return powers * (1 / reduce("sum", powers, axes))
+
+
+def log_softmax(x: Node, axes: Sequence[int]) -> Node:
+    shifted = x - detach(reduce("max", x, axes))
+    return shifted - log(reduce("sum", exp(shifted), axes))
+
+
+def stack(parts: Sequence[Node], axis: int) -> Node:
+    return concat([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)

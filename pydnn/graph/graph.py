@@ -1,0 +1,100 @@
+"""Graphs, and the walks that every pass is made of."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydnn.core.sizes import Dim, Size, substitute
+from pydnn.graph.node import Node, Type, apply
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Node, ...]
+    """Parameters. The outputs depend on no others: a graph inside a node captures nothing."""
+    outputs: tuple[Node, ...]
+    labels: Mapping[Node, str] = field(default_factory=dict, compare=False, repr=False)
+    """What the user calls some nodes, for profiles and listings. Rewriting carries them over."""
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(in_order(self.outputs))
+
+    @functools.cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        return users_of(self.nodes)
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> "Graph":
+        """`rule` gets each node, with its inputs already rewritten, and gives its replacement."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = rule(node.on(*(new[x] for x in node.inputs)))
+        labels = {new[node]: label for node, label in self.labels.items() if node in new}
+        return Graph(self.inputs, tuple(new[x] for x in self.outputs), labels)
+
+    def resized(self, sizes: Mapping[str, Dim]) -> "Graph":
+        """With these in place of symbols."""
+        new: dict[Node, Node] = {}
+        for node in in_order([*self.inputs, *self.outputs]):
+            attrs = {name: with_sizes(value, sizes) for name, value in node.attrs.items()}
+            new[node] = apply(node.op, *(new[x] for x in node.inputs), **attrs)
+        return Graph(tuple(new[x] for x in self.inputs), tuple(new[x] for x in self.outputs))
+
+    def __call__(self, *arguments: Node) -> list[Node]:
+        """The outputs for these inputs: the graph, inlined."""
+        return replaced(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
+
+
+def in_order(roots: Iterable[Node], leaves: Collection[Node] = ()) -> list[Node]:
+    """All that the roots depend on, each after its inputs. The walk ends at `leaves`."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed([*roots])]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready or node in leaves:
+            done[node] = None
+        elif node not in done:
+            stack += [(node, True), *((x, False) for x in reversed(node.inputs))]
+    return [*done]
+
+
+def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    users: dict[Node, list[Node]] = {}
+    for node in nodes:
+        users.setdefault(node, [])
+        for x in dict.fromkeys(node.inputs):
+            users.setdefault(x, []).append(node)
+    return users
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the ordered `nodes` that depend on one."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def replaced(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    new = dict(replacements)
+    for node in in_order(roots, replacements):
+        if node not in replacements:
+            new[node] = node.on(*(new[x] for x in node.inputs))
+    return [new[root] for root in roots]
+
+
+def with_sizes(attribute: Any, sizes: Mapping[str, Dim]) -> Any:
+    """An attribute with `sizes` in place of symbols."""
+    match attribute:
+        case Size():
+            return substitute(attribute, sizes)
+        case Type(shape, dtype):
+            return Type(with_sizes(shape, sizes), dtype)
+        case tuple():
+            return tuple(with_sizes(each, sizes) for each in attribute)
+        case Graph():
+            # The symbol for the rows of a step belongs to that step alone.
+            return attribute.resized({name: sizes[name] for name in sizes.keys() - {"rows"}})
+    return attribute

@@ -1,0 +1,129 @@
+"""Matrix products and convolutions. Inputs and result have one type."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pydnn.core.dtypes import Array
+from pydnn.core.sizes import Dim, equal
+from pydnn.graph.node import TABLE, Node, Operator, Type, apply, are_equal, require
+from pydnn.graph.operators.moves import Widths
+from pydnn.graph.operators.views import transposed
+
+Steps = tuple[int, ...]
+
+
+def _matmul_type(a: Node, b: Node) -> Type:
+    is_right = (
+        a.dtype == b.dtype
+        and a.dtype.kind in "fiu"
+        and a.ndim == b.ndim >= 2
+        and are_equal(a.shape[:-2], b.shape[:-2])
+        and equal(a.shape[-1], b.shape[-2])
+    )
+    require(is_right, "matmul", a, b)
+    return Type((*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+TABLE["matmul"] = Operator(
+    "product", _matmul_type, np.matmul, lambda g, y, a, b: [g @ transposed(b), transposed(a) @ g]
+)
+
+
+def conv(
+    x: Node,
+    weights: Node,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[tuple[Dim, Dim]],
+    groups: int = 1,
+    is_transposed: bool = False,
+) -> Node:
+    """x is [N, C, …]. Weights are [M, C / groups, …], or [C, M / groups, …] if transposed.
+
+    `pads` are zeros around x. If transposed, they are cut from the result, or added if negative.
+    """
+    op = "conv_transpose" if is_transposed else "conv"
+    steps = {"strides": tuple(strides), "dilations": tuple(dilations)}
+    return apply(op, x, weights, **steps, pads=tuple(pads), groups=groups)
+
+
+def _spans(x: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int) -> Steps:
+    """What the filter covers along each axis."""
+    is_right = (
+        x.dtype == w.dtype
+        and x.ndim == w.ndim > 2
+        and len(strides) == len(dilations) == len(pads) == x.ndim - 2
+        and min(*strides, *dilations, groups, *w.shape) > 0
+        and w.shape[0] % groups == 0
+    )
+    require(is_right, "conv", x, w, strides=strides, dilations=dilations, pads=pads, groups=groups)
+    return tuple((int(k) - 1) * d + 1 for k, d in zip(w.shape[2:], dilations, strict=True))
+
+
+def _conv_type(
+    x: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int
+) -> Type:
+    spans = _spans(x, w, strides, dilations, pads, groups)
+    room = [sum(pair, n) - span for n, pair, span in zip(x.shape[2:], pads, spans, strict=True)]
+    is_right = equal(x.shape[1], w.shape[1] * groups)
+    is_right = is_right and all(n >= 0 for n in itertools.chain(room, *pads))
+    require(is_right, "conv", x, w, pads=pads, groups=groups)
+    sizes = (n // stride + 1 for n, stride in zip(room, strides, strict=True))
+    return Type((x.shape[0], w.shape[0], *sizes), x.dtype)
+
+
+def _conv_transpose_type(
+    x: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int
+) -> Type:
+    spans = _spans(x, w, strides, dilations, pads, groups)
+    axes = zip(x.shape[2:], strides, spans, pads, strict=True)
+    sizes = [(n - 1) * stride + span - sum(pair) for n, stride, span, pair in axes]
+    is_right = equal(x.shape[1], w.shape[0]) and all(n > 0 for n in (*x.shape[2:], *sizes))
+    require(is_right, "conv_transpose", x, w, pads=pads, groups=groups)
+    return Type((x.shape[0], w.shape[1] * groups, *sizes), x.dtype)
+
+
+def _taps(
+    w: Array, counts: Sequence[int], strides: Steps, dilations: Steps, groups: int
+) -> Iterator[tuple[Array, tuple[slice, ...]]]:
+    """Each tap's matrices by group, and the positions that it meets in the larger tensor."""
+    for tap in np.ndindex(w.shape[2:]):
+        axes = zip(tap, counts, strides, dilations, strict=True)
+        places = (slice(k * d, k * d + (n - 1) * s + 1, s) for k, n, s, d in axes)
+        yield w[(..., *tap)].reshape(groups, -1, w.shape[1]), (slice(None), slice(None), *places)
+
+
+def _by_group(matrices: Array, x: Array) -> Array:
+    groups, rows, depth = matrices.shape
+    product = matrices @ x.reshape(len(x), groups, depth, np.prod(x.shape[2:]))
+    return np.reshape(product, (len(x), groups * rows, *x.shape[2:]))
+
+
+def _conv(x: Array, w: Array, strides: Steps, dilations: Steps, pads: Widths, groups: int) -> Array:
+    x = np.pad(x, np.array([(0, 0), (0, 0), *pads]))
+    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, strict=True)
+    counts = [(n - (k - 1) * d - 1) // s + 1 for n, k, s, d in axes]
+    y = np.zeros((len(x), len(w), *counts), x.dtype)
+    for matrices, places in _taps(w, counts, strides, dilations, groups):
+        y += _by_group(matrices, x[places])
+    return y
+
+
+def _conv_transpose(
+    x: Array, w: Array, strides: Steps, dilations: Steps, pads: Widths, groups: int
+) -> Array:
+    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, strict=True)
+    sizes = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in axes]
+    y = np.zeros((len(x), w.shape[1] * groups, *sizes), x.dtype)
+    for matrices, places in _taps(w, x.shape[2:], strides, dilations, groups):
+        y[places] += _by_group(matrices.swapaxes(1, 2), x)
+    widths = np.array([(0, 0), (0, 0), *pads])
+    y = np.pad(y, np.maximum(-widths, 0))
+    cuts = zip(y.shape, np.maximum(widths, 0), strict=True)
+    return y[tuple(slice(before, size - after) for size, (before, after) in cuts)]
+
+
+TABLE["conv"] = Operator("product", _conv_type, _conv)
+TABLE["conv_transpose"] = Operator("product", _conv_transpose_type, _conv_transpose)
