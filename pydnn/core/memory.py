@@ -7,6 +7,7 @@ import functools
 import math
 import mmap
 import string
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, TypeAlias
@@ -26,13 +27,22 @@ _WORTH_HUGE_PAGES = 96 << 10
 _rest_of_huge_page = collections.deque[Array](maxlen=1)
 
 # A tag lists the axes from the outermost in memory to the innermost; "a" is the first of dims.
-_TAG_ALIASES = {
-    "x": "a", "nc": "ab", "cn": "ba", "oi": "ab", "io": "ba",
-    "tnc": "abc", "ntc": "bac", "ldnc": "abcd", "ldgo": "abcd",
-    "ldigo": "abcde", "ldgoi": "abdec", "ldio": "abcd", "ldoi": "abdc",
-    "ncw": "abc", "nwc": "acb", "nchw": "abcd", "nhwc": "acdb",
-    "oiw": "abc", "owi": "acb", "wio": "cba", "oihw": "abcd", "ohwi": "acdb", "hwio": "cdba",
-}  # fmt: skip
+_NAMES_OF_TAGS = {
+    "a": ["x"],
+    "ab": ["nc", "oi"],
+    "ba": ["cn", "io"],
+    "abc": ["tnc", "ncw", "oiw"],
+    "acb": ["nwc", "owi"],
+    "bac": ["ntc"],
+    "cba": ["wio"],
+    "abcd": ["ldnc", "ldgo", "ldio", "nchw", "oihw"],
+    "abdc": ["ldoi"],
+    "acdb": ["nhwc", "ohwi"],
+    "cdba": ["hwio"],
+    "abcde": ["ldigo"],
+    "abdec": ["ldgoi"],
+}
+_TAG_ALIASES = {name: tag for tag, names in _NAMES_OF_TAGS.items() for name in names}
 
 # Which of an Attr's scales turn real numbers into a tensor's integers.
 Scaling: TypeAlias = Literal["data", "weights", "projection"]
@@ -191,9 +201,32 @@ def as_array(name: str, tensor: object) -> Array:
             f"{name}: expected a NumPy array or a DLPack tensor, got {type(tensor).__name__}"
         )
     try:
-        return np.from_dlpack(tensor)
+        array = np.from_dlpack(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"{name}: NumPy cannot view this tensor: {error}") from error
+    if array.size and is_torch_tensor(tensor):
+        _check_torch_memory(name, tensor)
+    return array
+
+
+def is_torch_tensor(tensor: object) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def torch_placement(tensor: Any) -> tuple[object, ...]:
+    """All that a view of a PyTorch tensor rests on. PyTorch can change each part in place."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+
+
+def _check_torch_memory(name: str, tensor: Any) -> None:
+    """PyTorch also exports tensors whose memory does not hold their values."""
+    if tensor.is_neg():
+        raise InvalidArguments(
+            f"{name}: expected a tensor that stores its values, got a lazily negated one; "
+            "call resolve_neg() on it"
+        )
+    if not tensor.data_ptr() or not tensor.untyped_storage().nbytes():
+        raise InvalidArguments(f"{name}: expected a tensor with memory, got one without")
 
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)

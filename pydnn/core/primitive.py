@@ -7,7 +7,7 @@ a `Primitive`, which checks every argument before the executor sees it.
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented
-from pydnn.core.memory import Layout, MemoryDesc
+from pydnn.core.memory import Layout, MemoryDesc, is_torch_tensor, torch_placement
 from pydnn.core.settings import is_verbose
 from pydnn.core.signature import Signature, Slot, Tensors
 from pydnn.core.values import unknown
@@ -81,19 +81,27 @@ def choose(
 class PrimitiveDesc(abc.ABC, Generic[Problem]):
     """A problem together with its implementation. It answers queries, and prints as a table."""
 
+    _optional_tensors: ClassVar[Collection[str]] = ()
+    """The tensors that only some primitives of this kind have."""
+
     def __init__(self, implementation: Implementation[Problem], slots: Iterable[Slot]) -> None:
         self._implementation = implementation
-        self._signature = Signature(
+        laid_out = (
             replace(slot, md=slot.md.replace(layout=implementation.layout(slot.name)))
             if slot.packed_for
             else slot
             for slot in slots
         )
+        self._signature = Signature(laid_out, self._optional_tensors)
 
     @property
     @abc.abstractmethod
     def repro(self) -> str:
         """The benchdnn arguments that repeat this problem."""
+
+    def _repro_of_call(self, tensors: Tensors) -> str:
+        """Those that repeat a call, whose weights may be plain or packed."""
+        return self.repro
 
     @property
     def impl_name(self) -> str:
@@ -130,9 +138,9 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
         """Compile the kernels, or find them in the cache."""
         if not is_verbose():
             return Primitive(self._signature, self._implementation.create())
-        what = self.impl_name, self.repro
-        executor = logged(self._implementation.create, "create", *what)()
-        return Primitive(self._signature, _LoggedExecutor(executor, *what))
+        executor = logged(self._implementation.create, "create", self.impl_name, self.repro)()
+        executor = _LoggedExecutor(executor, self.impl_name, self._repro_of_call)
+        return Primitive(self._signature, executor)
 
     def __repr__(self) -> str:
         from tabulate import tabulate  # slow to import
@@ -150,14 +158,14 @@ def _order(md: MemoryDesc) -> str:
 
 
 class _LoggedExecutor(Executor):
-    def __init__(self, executor: Executor, impl_name: str, repro: str) -> None:
-        self._executor, self._what = executor, (impl_name, repro)
+    def __init__(self, executor: Executor, impl_name: str, repro: Callable[[Tensors], str]) -> None:
+        self._executor, self._impl_name, self._repro = executor, impl_name, repro
 
     def run(self, tensors: Tensors) -> None:
-        logged(self._executor.run, "exec", *self._what)(tensors)
+        logged(self._executor.run, "exec", self._impl_name, self._repro(tensors))(tensors)
 
     def bind(self, tensors: Tensors) -> Callable[[], object]:
-        return logged(self._executor.bind(tensors), "exec", *self._what)
+        return logged(self._executor.bind(tensors), "exec", self._impl_name, self._repro(tensors))
 
 
 class Primitive:
@@ -187,12 +195,34 @@ class Primitive:
 
         Each call rereads the bound inputs, and overwrites the same output arrays.
         """
+        given, to_clear = self._signature.complete(args), self._signature.sums_to_clear(args)
+        movable = {name: tensor for name, tensor in args.items() if is_torch_tensor(tensor)}
+        if movable:
+            return self._bind_movable(given, to_clear, movable)
+        return self._bind(given, to_clear)
+
+    def _bind_movable(
+        self, given: Tensors, to_clear: list[str], movable: Mapping[str, object]
+    ) -> Callable[[], Outputs]:
+        """PyTorch frees a tensor's memory whoever views it, so each call looks where it is now."""
+        placements = [*map(torch_placement, movable.values())]
+        bound = self._bind(given, to_clear)
+
+        def call() -> Outputs:
+            nonlocal placements, bound
+            if (now := [*map(torch_placement, movable.values())]) != placements:
+                bound = self._bind(self._signature.complete({**given, **movable}), to_clear)
+                placements = now
+            return bound()
+
+        return call
+
+    def _bind(self, given: Tensors, to_clear: list[str]) -> Callable[[], Outputs]:
         signature = self._signature
-        given = signature.complete(args)
         outputs = {name: given[name] for name in signature.outputs}
         # Views of our own keep the memory alive, and keep their shape if the caller's changes.
         tensors = {n: t.view() if isinstance(t, np.ndarray) else t for n, t in given.items()}
-        sums = [tensors[name] for name in signature.sums_to_clear(args)]
+        sums = [tensors[name] for name in to_clear]
         indices = [(slot, tensors[slot.name]) for slot in signature.bounded]
         for slot, source in indices:
             tensors[slot.name] = source.copy()

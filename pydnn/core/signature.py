@@ -1,6 +1,7 @@
 """A primitive's tensors, and the checks that every argument passes before any kernel sees it."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -34,7 +35,9 @@ class Slot:
     md: MemoryDesc
     is_output: bool = False
     is_optional: bool = False
-    """An input that is all zeros when omitted."""
+    """An input that is all `neutral`, or zeros, when omitted."""
+    neutral: int | None = None
+    """What an input holds when it is passed as None. Unless it is optional, it must be named."""
     is_updated: bool = False
     """An output that is read too, so the caller has to pass it."""
     in_place_of: tuple[str, ...] = ()
@@ -44,7 +47,7 @@ class Slot:
     accumulates: bool = False
     """A sum that keeps what the caller passed in."""
     is_workspace: bool = False
-    """Flat, contiguous, page-aligned, and at least as long as `md` says."""
+    """Flat, contiguous, and at least as long as `md` says. A fresh one is page-aligned."""
     bounds: tuple[int, int] | None = None
     """The least and greatest value of an input that kernels use as an index."""
     packed_for: str | None = None
@@ -56,6 +59,12 @@ class Slot:
         if self.is_workspace:
             return aligned_zeros(self.md.size, self.md.dtype.numpy, PAGE)
         return self.md.allocate()
+
+    @functools.cached_property
+    def stand_in(self) -> Array:
+        """The values of an omitted input: one row, which kernels can read without a copy."""
+        row = np.full(self.md.dims[-1:], self.neutral or 0, self.md.dtype.numpy)
+        return np.broadcast_to(row, self.md.dims)
 
     def check(self, tensor: object) -> Array | Packed:
         if isinstance(tensor, Packed):
@@ -100,8 +109,6 @@ class Slot:
             raise self._error(f"a flat array of {self.md.size} elements", f"shape {array.shape}")
         if not array.flags.c_contiguous:
             raise self._error("a contiguous array", f"strides {array.strides}")
-        if array.size and (excess := address_of(array) % PAGE):
-            raise self._error(f"an address aligned to {PAGE} bytes", f"one {excess} bytes past")
 
     def _check_writable(self, array: Array) -> None:
         flags = array.flags
@@ -115,9 +122,13 @@ class Slot:
 
 
 class Signature:
-    """All the slots of one primitive, in order."""
+    """All the slots of one primitive, in order.
 
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    `optional` names the tensors that others of its kind have. They may be passed as None.
+    """
+
+    def __init__(self, slots: Iterable[Slot], optional: Collection[str] = ()) -> None:
+        self._optional = optional
         self.slots = {slot.name: slot for slot in slots}
         self.inputs = tuple(s.name for s in self.slots.values() if not s.is_output)
         self.outputs = tuple(s.name for s in self.slots.values() if s.is_output)
@@ -132,7 +143,9 @@ class Signature:
     def complete(self, given: Mapping[str, object]) -> Tensors:
         """Check what the caller gave and allocate the rest. Nothing of theirs is written."""
         if not given.keys() <= self.slots.keys():
-            raise unknown("tensor name", min(given.keys() - self.slots.keys()), self.slots)
+            for name in sorted(given.keys() - self.slots.keys()):
+                if given[name] is not None or name not in self._optional:
+                    raise unknown("tensor name", name, self.slots)
         tensors: Tensors = {}
         passed_outputs = []
         for name, slot, usual in self._usual:
@@ -145,8 +158,8 @@ class Signature:
                     passed_outputs.append(slot)
             elif slot.is_output and not slot.is_updated:
                 tensors[name] = slot.allocate()
-            elif slot.is_optional:
-                tensors[name] = np.zeros(slot.md.dims, slot.md.dtype.numpy)
+            elif slot.is_optional or (slot.neutral is not None and name in given):
+                tensors[name] = slot.stand_in
             else:
                 raise InvalidArguments(f"{name}: missing; expected {slot.md.plain()}")
         for slot in passed_outputs:

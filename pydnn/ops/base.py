@@ -90,8 +90,8 @@ def tag_of(md: MemoryDesc) -> str:
     return "".join(string.ascii_lowercase[axis] for axis in order)
 
 
-def per_channel(name: str, channels: int) -> Slot:
-    return Slot(name, MemoryDesc((channels,), DataType.f32))
+def per_channel(name: str, channels: int, neutral: int | None = None) -> Slot:
+    return Slot(name, MemoryDesc((channels,), DataType.f32), neutral=neutral)
 
 
 def checked_axis(axis: object, md: MemoryDesc) -> int:

@@ -6,10 +6,14 @@ accepts. Of the attributes only `weights_scales` matters, and only to an int8 fi
 
 from typing import Generic
 
+import numpy as np
+
 from pydnn.core.attr import Attr, as_attr
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.memory import MemoryDesc
 from pydnn.core.primitive import PrimitiveDesc, choose
-from pydnn.ops.base import Desc, OpProblem
+from pydnn.core.signature import Tensors
+from pydnn.ops.base import Desc, OpProblem, tag_of
 from pydnn.ops.pointwise import (
     AddDesc,
     BatchNormDesc,
@@ -24,6 +28,8 @@ from pydnn.ops.spatial import ConvDesc, InnerProductDesc, PoolDesc
 
 
 class OpPrimitiveDesc(PrimitiveDesc[OpProblem[Desc]], Generic[Desc]):
+    _optional_tensors = ("scale", "bias", "residual")
+
     def __init__(self, kind: type[Desc], desc: Desc, attr: Attr | None, impl: str | None) -> None:
         from pydnn.ops.jit import JIT  # a program that uses no operator need not load their kernels
 
@@ -43,6 +49,12 @@ class OpPrimitiveDesc(PrimitiveDesc[OpProblem[Desc]], Generic[Desc]):
     @property
     def repro(self) -> str:
         return " ".join(self.desc._repro())
+
+    def _repro_of_call(self, tensors: Tensors) -> str:
+        *options, sizes = self.desc._repro()
+        if isinstance(weights := tensors.get("weights"), np.ndarray):
+            options.append(f"--wtag={tag_of(MemoryDesc.of('weights', weights))}")
+        return " ".join([*options, sizes])
 
 
 def conv_pd(

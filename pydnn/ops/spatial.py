@@ -40,9 +40,9 @@ class FilterDesc(OpDesc):
         return [
             Slot("src", self.src),
             Slot("weights", self.weights, packed_for=self._owner),
-            *[per_channel("scale", self.dst.dims[1])] * self.with_scale,
-            *[per_channel("bias", self.dst.dims[1])] * self.with_bias,
-            *[Slot("residual", self.dst)] * self.with_residual,
+            *[per_channel("scale", self.dst.dims[1], neutral=1)] * self.with_scale,
+            *[per_channel("bias", self.dst.dims[1], neutral=0)] * self.with_bias,
+            *[Slot("residual", self.dst, neutral=0)] * self.with_residual,
             Slot("dst", self.dst, is_output=True, in_place_of=("residual",)),
         ]
 

@@ -122,10 +122,9 @@ class RnnDesc:
             raise unknown("dtype", dtype, DATA_TYPES)
         DIC = integer("DIC", DIC, 1)
         SIC, DHC = (DIC if size is None else size for size in (SIC, DHC))
-        sizes = Sizes(
-            integer("T", T), integer("MB", MB), integer("L", L, 1),
-            integer("SLC", SLC, 1), integer("SIC", SIC, 1), integer("DHC", DHC, 1), DIC,
-        )  # fmt: skip
+        counts = {"L": L, "SLC": SLC, "SIC": SIC, "DHC": DHC}
+        L, SLC, SIC, DHC = (integer(name, count, 1) for name, count in counts.items())
+        sizes = Sizes(integer("T", T), integer("MB", MB), L, SLC, SIC, DHC, DIC)
         if sizes.DHC != DIC and not with_projection:
             raise InvalidArguments(f"DHC: expected DIC = {DIC} without a projection, got {DHC}")
         present = {
@@ -145,9 +144,16 @@ class RnnDesc:
             if present.get(name, True)
         }
         return cls(
-            kind, direction=direction, activation=activation, alpha=alpha, activations=activations,
-            clip=clip, input_forget=input_forget, linear_scales=linear_scales, **tensors,
-        )  # fmt: skip
+            kind,
+            direction=direction,
+            activation=activation,
+            alpha=alpha,
+            activations=activations,
+            clip=clip,
+            input_forget=input_forget,
+            linear_scales=linear_scales,
+            **tensors,
+        )
 
     @property
     def tensors(self) -> dict[str, MemoryDesc]:

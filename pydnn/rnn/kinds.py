@@ -40,12 +40,25 @@ class Direction(Choice):
     concat = "concat"
     sum = "sum"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Direction | None":
+        return _ONEDNN_DIRECTIONS.get(value) if isinstance(value, str) else None
+
     @property
     def reversals(self) -> tuple[bool, ...]:
         """For each of the D stacks, whether it runs against time."""
         if self in (Direction.concat, Direction.sum):
             return False, True
         return (self is Direction.right2left,)
+
+
+_ONEDNN_DIRECTIONS = {
+    "unidirectional": Direction.left2right,
+    "unidirectional_left2right": Direction.left2right,
+    "unidirectional_right2left": Direction.right2left,
+    "bidirectional_concat": Direction.concat,
+    "bidirectional_sum": Direction.sum,
+}
 
 
 class Prop(Choice):

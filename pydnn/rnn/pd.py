@@ -3,13 +3,14 @@
 from pydnn.core.attr import Attr, as_attr
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.primitive import Implementation, PrimitiveDesc, choose
+from pydnn.core.signature import Tensors
 from pydnn.core.values import flag, unknown
+from pydnn.core.verbose import benchdnn_arguments
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.jit import JitRnn
 from pydnn.rnn.kinds import CellKind, Direction, Prop
-from pydnn.rnn.problem import RnnProblem
+from pydnn.rnn.problem import OPTIONAL_TENSORS, RnnProblem
 from pydnn.rnn.ref import RefRnn
-from pydnn.rnn.repro import benchdnn_arguments
 from pydnn.rnn.workspace import WorkspaceLayout
 
 _IMPLEMENTATIONS: tuple[type[Implementation[RnnProblem]], ...] = (JitRnn, RefRnn)
@@ -18,6 +19,8 @@ _FORWARD = (Prop.forward_inference, Prop.forward_training)
 
 class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
     """What `rnn_fwd_pd` and `rnn_bwd_pd` return."""
+
+    _optional_tensors = OPTIONAL_TENSORS
 
     def __init__(self, problem: RnnProblem, impl: str | None) -> None:
         super().__init__(choose(_IMPLEMENTATIONS, problem, impl), problem.slots())
@@ -38,6 +41,9 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
     @property
     def repro(self) -> str:
         return benchdnn_arguments(self._problem)
+
+    def _repro_of_call(self, tensors: Tensors) -> str:
+        return benchdnn_arguments(self._problem, tensors)
 
     @property
     def T(self) -> int:

@@ -4,14 +4,16 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from pydnn.core.attr import Attr
 from pydnn.core.errors import Unimplemented
 from pydnn.core.memory import MemoryDesc, Scaling
-from pydnn.core.reorder import scale_array, scales_of
+from pydnn.core.reorder import quantize, scale_array, scales_of
 from pydnn.core.signature import Slot
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.kinds import Prop
-from pydnn.rnn.tensors import DESTINATIONS, MATRICES, WEIGHTS
+from pydnn.rnn.tensors import DESTINATIONS, MATRICES, NAMES, WEIGHTS
 from pydnn.rnn.workspace import WorkspaceLayout
 
 SCALINGS: dict[str, Scaling] = {
@@ -20,6 +22,9 @@ SCALINGS: dict[str, Scaling] = {
     "weights_projection": "projection",
 }
 _IN_PLACE = {"dst_iter": ("src_iter",), "dst_iter_c": ("src_iter_c",)}
+OPTIONAL_TENSORS = frozenset([*NAMES, *(f"diff_{name}" for name in NAMES), "workspace"])
+# So many products of a u8 and an s8 always fit 32 bits. Dot instructions take s8 data as u8 too.
+_MOST_INT8_TERMS = 2**31 // (255 * 128)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,19 @@ class RnnProblem:
     def ws_layout(self) -> WorkspaceLayout:
         return WorkspaceLayout.of(self.desc, self.is_training)
 
+    def require_32_bit_sums(self) -> None:
+        """For implementations that add 8-bit products as integers."""
+        desc, sizes = self.desc, self.desc.sizes
+        depths = {"SLC + SIC": sizes.SLC + sizes.SIC}
+        if desc.weights_projection:
+            depths["DHC"] = sizes.DHC
+        for name, terms in depths.items():
+            if terms > _MOST_INT8_TERMS and not desc.dtype.is_float:
+                raise Unimplemented(
+                    f"{name}: expected at most {_MOST_INT8_TERMS} channels of {desc.dtype} data, "
+                    f"whose sums must fit 32 bits; got {terms}"
+                )
+
     def owner(self, name: str) -> str:
         """What a packed form of these weights is for."""
         return f"{self.desc.cell} {name}"
@@ -63,13 +81,21 @@ class RnnProblem:
                 scales = None if md.dtype.is_float else scales_of(self.attr, SCALINGS[name])
                 md = md.replace(scaling=SCALINGS[name])
                 yield Slot(name, md, packed_for=self.owner(name), scales=scales)
+            elif name == "lengths":
+                yield Slot(name, md, bounds=(0, desc.sizes.T), neutral=desc.sizes.T)
+            elif name in ("src_iter", "src_iter_c"):
+                yield Slot(name, md, is_optional=True, neutral=self._zero(md))
             else:
-                yield Slot(name, md, bounds=(0, desc.sizes.T) if name == "lengths" else None)
+                yield Slot(name, md, neutral=0 if name in WEIGHTS else None)
         if not is_forward:
             yield from self._gradient_slots()
         if self.is_training:
             md = MemoryDesc([self.ws_layout.grid_comp.end], desc.real_dtype)
             yield Slot("workspace", md, is_output=is_forward, is_workspace=True)
+
+    def _zero(self, md: MemoryDesc) -> int:
+        """The code that stands for 0."""
+        return 0 if md.dtype.is_float else int(quantize(np.zeros(()), md.dtype, self.attr))
 
     def _gradient_slots(self) -> Iterator[Slot]:
         for name, md in self.desc.tensors.items():
@@ -79,7 +105,7 @@ class RnnProblem:
                 f"diff_{name}",
                 md.replace(dtype=self.desc.real_dtype),
                 is_output=name not in DESTINATIONS,
-                is_optional=name in ("dst_iter", "dst_iter_c"),
+                is_optional=name in DESTINATIONS,
                 is_sum=name in WEIGHTS,
                 accumulates=not self.diff_weights_overwrite,
             )

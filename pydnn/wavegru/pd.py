@@ -39,6 +39,8 @@ class GatesPrimitive(Primitive):
 
 
 class GatesPrimitiveDesc(PrimitiveDesc[Gates]):
+    _optional_tensors = ("recurrent_other", "samples", "ar_weights", "ar3_weights")
+
     def __init__(self, problem: Gates, impl: str | None) -> None:
         super().__init__(choose((JitGates, RefGates), problem, impl), problem.slots())
 

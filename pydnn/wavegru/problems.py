@@ -40,8 +40,9 @@ class Gates:
             inputs["ar3_weights"] = MemoryDesc((3, N))
         # Users give `start` and `end`. The primitive checks them, and owns this array.
         inputs["range"] = MemoryDesc((2,), "s32")
+        neutral = {"recurrent_other": 0}
         state = Slot("h", MemoryDesc((N,), self.dtype), is_output=True, is_updated=True)
-        return [*(Slot(name, md) for name, md in inputs.items()), state]
+        return [*(Slot(name, md, neutral=neutral.get(name)) for name, md in inputs.items()), state]
 
 
 @dataclass(frozen=True, eq=False)

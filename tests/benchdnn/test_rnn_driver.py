@@ -9,7 +9,7 @@ import pydnn
 from benchdnn.drivers.rnn import Rnn
 from benchdnn.script import Script
 from benchdnn.words import INPUTS
-from pydnn.rnn import repro
+from pydnn import repro
 from pydnn.rnn.activations import PARAMETERS
 from pydnn.rnn.kinds import CellKind, Direction, Prop
 from pydnn.rnn.problem import RnnProblem

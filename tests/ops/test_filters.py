@@ -27,3 +27,13 @@ def test_a_filter_of_zeros_gives_the_bias(impl):
     x, bias = np.ones((1, 3), "f"), np.float32([4, 5])
     desc = pydnn.InnerProductDesc(x, codes, with_bias=True)
     assert run(desc, attr, impl, src=x, weights=codes, bias=bias).tolist() == [[4, 5]]
+
+
+@pytest.mark.parametrize("impl", ["jit", "ref"])
+@pytest.mark.parametrize("declared", [False, True])
+def test_none_leaves_a_fused_tensor_out(declared, impl):
+    x, weights = np.float32([[1, 2, 3]]), np.float32([[1, 0, 1], [0, -2, 0]])
+    flags = dict.fromkeys(["with_scale", "with_bias", "with_residual"], declared)
+    pd = pydnn.inner_product_pd(pydnn.InnerProductDesc(x, weights, **flags), impl=impl)
+    y = pd.create().execute(src=x, weights=weights, scale=None, bias=None, residual=None)["dst"]
+    assert y.tolist() == [[4, -4]]

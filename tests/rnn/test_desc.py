@@ -103,3 +103,16 @@ def test_bad_primitive_descriptors(call, message):
 def test_8_bits_do_not_train():
     with pytest.raises(pydnn.Unimplemented, match="expected forward_inference for u8"):
         pydnn.rnn_fwd_pd(small(dtype="u8"), "forward_training")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "unidirectional_left2right",
+        "unidirectional_right2left",
+        "bidirectional_concat",
+        "bidirectional_sum",
+    ],
+)
+def test_onednns_names_of_directions(name):
+    assert small(direction=name) == small(direction=name.partition("_")[2])

@@ -1,6 +1,7 @@
 """`execute` and `bind`: arrays as they come, outputs in place, and what is refused."""
 
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -184,12 +185,45 @@ def test_only_weight_gradients_that_are_passed_in_accumulate(overwrite, impl):
     assert_same(fresh(), once)
 
 
-def test_omitted_state_gradients_are_zeros(impl):
+@pytest.mark.parametrize("given", ["diff_dst_layer", "diff_dst_iter_c"])
+def test_omitted_gradients_are_zeros(given, impl):
     desc = full_lstm()
     inputs, diff_dst, _ = generate(desc)
-    only_layer = {"diff_dst_layer": diff_dst["diff_dst_layer"]}
-    zeros = {name: np.zeros_like(x) for name, x in diff_dst.items()} | only_layer
-    assert_same(train(desc, inputs, only_layer, impl), train(desc, inputs, zeros, impl))
+    only = {given: diff_dst[given]}
+    want = train(desc, inputs, {n: np.zeros_like(x) for n, x in diff_dst.items()} | only, impl)
+    assert_same(train(desc, inputs, only, impl), want)
+    assert_same(train(desc, inputs, dict.fromkeys(diff_dst) | only, impl), want)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "u8"])
+def test_none_is_as_if_the_descriptor_lacked_the_tensor(dtype, impl):
+    bare = small("lstm", dtype=dtype, with_src_iter=False, with_bias=False)
+    full = small("lstm", dtype=dtype, with_peephole=True, with_lengths=True)
+    inputs, _, attr = generate(bare)
+    omitted = dict.fromkeys(full.tensors.keys() - inputs.keys() | {"attention", "workspace"})
+    want = infer(bare, inputs, impl, attr)
+    for desc in bare, full:
+        assert_close(infer(desc, inputs | omitted, impl, attr), want, 1e-6)
+
+
+def test_a_declared_bias_cannot_be_forgotten(impl):
+    with pytest.raises(InvalidArguments, match="bias: missing"):
+        infer(small(), generate(small(with_bias=False)).inputs, impl)
+
+
+@pytest.mark.parametrize("desc", [full_lstm(), small("lbr_gru", DIC=40)], ids=["a", "b"])
+def test_a_workspace_serves_at_any_address(desc, impl):
+    inputs, diff_dst, _ = generate(desc)
+    want = train(desc, inputs, diff_dst, impl)
+    forward, backward = primitives(desc, impl)
+    dst = forward.execute(**inputs)
+    own = dst.pop("workspace")
+    assert own.ctypes.data % 4096 == 0
+    refilled = forward.execute(**inputs, workspace=unaligned(np.zeros_like(own)))["workspace"]
+    for copy in own.copy(), pickle.loads(pickle.dumps(own)), read_only(own), refilled:
+        assert_close(
+            dst | backward.execute(**inputs, **dst, **diff_dst, workspace=copy), want, 1e-6
+        )
 
 
 def test_packed_weights_serve_other_sizes_and_the_backward_pass(impl):
@@ -197,9 +231,8 @@ def test_packed_weights_serve_other_sizes_and_the_backward_pass(impl):
     inputs, diff_dst, _ = generate(desc)
     pd = pydnn.rnn_fwd_pd(full_lstm(T=50, MB=1), impl=impl)
     packed = {name: pydnn.reorder(inputs[name], pd.md(name)) for name in WEIGHTS}
-    assert_same({n: pydnn.reorder(packed[n], desc.tensors[n]) for n in packed}, {
-        name: inputs[name] for name in packed
-    })  # fmt: skip
+    unpacked = {name: pydnn.reorder(packed[name], desc.tensors[name]) for name in packed}
+    assert_same(unpacked, {name: inputs[name] for name in packed})
     want = train(desc, inputs, diff_dst, impl)
     assert_close(train(desc, inputs | packed, diff_dst, impl), want, 1e-6)
     assert_close(train(desc, inputs | packed, diff_dst, "ref"), want)
@@ -238,6 +271,7 @@ def self_overlapping(x):
 REFUSALS = {
     "src_layer: missing": lambda t: {"src_layer": None},
     "did you mean 'weights_iter'": lambda t: {"weight_iter": t["weights_iter"]},
+    "did you mean 'src_iter'": lambda t: {"src_itr": None},
     "tensor name: .*'workspace'": lambda t: {"workspace": np.zeros(1, np.float32)},
     r"bias: expected shape \(1, 1, 3, 5\), got \(3, 5\)": lambda t: {"bias": t["bias"][0, 0]},
     "src_layer: expected type f32.*float64": lambda t: {"src_layer": t["src_layer"].astype(float)},
@@ -282,7 +316,6 @@ def test_lengths_are_checked_again_on_each_bound_call(impl):
         (lambda ws: ws[:-1], "a flat array of"),
         (lambda ws: ws[None], "a flat array of"),
         (lambda ws: ws[::-1], "a contiguous array"),
-        (unaligned, "an address aligned to 4096"),
     ],
 )
 def test_a_bad_workspace_is_refused_before_gradients_are_cleared(spoil, message, impl):

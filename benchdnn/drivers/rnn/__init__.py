@@ -11,8 +11,8 @@ from benchdnn.drivers.rnn import frameworks, onednn
 from benchdnn.drivers.rnn.case import BackwardCase, ForwardCase, race_inputs
 from benchdnn.drivers.rnn.options import OPTIONS, descriptor
 from benchdnn.options import UsageError, format_sizes, parse_sizes
+from pydnn import repro
 from pydnn.core.dtypes import Array
-from pydnn.rnn import repro
 from pydnn.rnn.kinds import Prop
 from pydnn.rnn.problem import RnnProblem
 from pydnn.rnn.tensors import Sizes

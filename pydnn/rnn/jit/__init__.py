@@ -28,6 +28,7 @@ class JitRnn(JitImplementation[RnnProblem]):
     def __init__(self, problem: RnnProblem) -> None:
         if problem.desc.dtype is DataType.f64:
             raise Unimplemented("src_layer: expected a type of at most 32 bits, got f64")
+        problem.require_32_bit_sums()
         super().__init__(problem)
 
     def layout(self, name: str) -> WeightsLayout:

@@ -1,17 +1,22 @@
 """How benchdnn spells an RNN problem. The verbose log writes it; the driver reads it back.
 
+The primitive knows nothing of this grammar: it asks `core.verbose`, where this module registers.
 Values are not part of a problem: the driver draws its own data, lengths and 8-bit scales.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from pydnn.core.dtypes import DataType
-from pydnn.core.memory import MemoryDesc
+from pydnn.core.memory import MemoryDesc, may_overlap_itself
+from pydnn.core.verbose import benchdnn_arguments
 from pydnn.rnn.activations import PARAMETERS, Activation
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.kinds import CellKind, Prop
 from pydnn.rnn.problem import RnnProblem
-from pydnn.rnn.tensors import NAMES, Sizes, allowed_types
+from pydnn.rnn.tensors import MATRICES, NAMES, Sizes, allowed_types
 
 PROPS = {"FWD_I": Prop.forward_inference, "FWD_D": Prop.forward_training, "BWD_DW": Prop.backward}
 ALGS = {cell.upper() if "_" in cell else f"VANILLA_{cell.upper()}": cell for cell in CellKind}
@@ -25,14 +30,32 @@ TAGS = {
 
 # In the order of a repro line: first upstream's options, then ours.
 DEFAULTS = {
-    "prop": "FWD_I", "cfg": "f32", "tag": "any:any:any", "alg": "VANILLA_RNN",
-    "direction": "left2right", "activation": "RELU", "skip-nonlinear": "false", "flags": "",
-    "with-peephole": "false", "with-projection": "false", "scaling": "common",
-    "scaling-proj": "common", "trivial-strides": "true", "attr-fpmath": "",
-    "with-bias": "true", "with-src-iter": "true", "with-dst-iter": "true",
-    "with-lengths": "false", "alpha": "0", "activations": "", "clip": "", "input-forget": "false",
-    "linear-scales": "", "types": "", "strides": "",
-}  # fmt: skip
+    "prop": "FWD_I",
+    "cfg": "f32",
+    "tag": "any:any:any",
+    "alg": "VANILLA_RNN",
+    "direction": "left2right",
+    "activation": "RELU",
+    "skip-nonlinear": "false",
+    "flags": "",
+    "with-peephole": "false",
+    "with-projection": "false",
+    "scaling": "common",
+    "scaling-proj": "common",
+    "trivial-strides": "true",
+    "attr-fpmath": "",
+    "with-bias": "true",
+    "with-src-iter": "true",
+    "with-dst-iter": "true",
+    "with-lengths": "false",
+    "alpha": "0",
+    "activations": "",
+    "clip": "",
+    "input-forget": "false",
+    "linear-scales": "",
+    "types": "",
+    "strides": "",
+}
 
 
 def _types(data: str, **others: str) -> dict[str, DataType]:
@@ -99,7 +122,8 @@ def spell_by_tensor(values: Mapping[str, str | tuple[int, ...]]) -> str:
     )
 
 
-def benchdnn_arguments(problem: RnnProblem) -> str:
+@benchdnn_arguments.register
+def _rnn(problem: RnnProblem, tensors: Mapping[str, Any] | None = None) -> str:
     desc, attr = problem.desc, problem.attr
     flags = {
         "with-peephole": desc.weights_peephole,
@@ -112,7 +136,7 @@ def benchdnn_arguments(problem: RnnProblem) -> str:
     }
     texts = {
         **{name: "true" if value else "false" for name, value in flags.items()},
-        **_types_and_layouts(desc),
+        **_types_and_layouts(desc, tensors),
         "prop": next(word for word, prop in PROPS.items() if prop is problem.prop),
         "alg": next(word for word, cell in ALGS.items() if cell is desc.cell),
         "direction": desc.direction,
@@ -135,9 +159,21 @@ def benchdnn_arguments(problem: RnnProblem) -> str:
     return " ".join(["--rnn", *words, spell_sizes(desc.sizes)])
 
 
-def _types_and_layouts(desc: RnnDesc) -> dict[str, str]:
+def _as_passed(md: MemoryDesc, tensor: object) -> MemoryDesc:
+    """The layout that an argument came in. Packed weights, and strides that no descriptor can
+    have, count as dense."""
+    if isinstance(tensor, np.ndarray) and not tensor.flags.c_contiguous:
+        strides = [abs(step) // tensor.itemsize for step in tensor.strides]
+        if not may_overlap_itself(md.dims, strides, 1):
+            return MemoryDesc(md.dims, md.dtype, strides)
+    return MemoryDesc(md.dims, md.dtype)
+
+
+def _types_and_layouts(desc: RnnDesc, passed: Mapping[str, Any] | None) -> dict[str, str]:
     """The nearest --cfg and --tag, and the tensors that differ from those."""
     tensors = desc.tensors
+    if passed:
+        tensors = {name: _as_passed(md, passed[name]) for name, md in tensors.items()}
 
     def other_types(cfg: str) -> dict[str, DataType]:
         return {name: md.dtype for name, md in tensors.items() if md.dtype != CONFIGS[cfg][name]}
@@ -148,6 +184,8 @@ def _types_and_layouts(desc: RnnDesc) -> dict[str, str]:
     configs = [cfg for cfg, types in CONFIGS.items() if types["src_layer"] is desc.dtype]
     cfg = min(configs, key=lambda cfg: len(other_types(cfg)))
     tags = [next((tag for tag in TAGS[name] if has_tag(name, tag)), "any") for name in TAGS]
+    if passed and tags[1] == "any" and any(type(passed.get(n)) is np.ndarray for n in MATRICES):
+        tags[1] = "abcde"  # `any` would be replayed with packed weights
     strides = {n: md.strides for n, md in tensors.items() if not has_tag(n, tag_of(n, tags))}
     return {
         "cfg": cfg,
