@@ -114,6 +114,7 @@ def _workspace_size(layer: _Layer, T: int, N: int) -> int:
 
 
 def _view(tensor: Tensor) -> Array:
+    tensor = tensor.resolve_neg()
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy().view(DataType.bf16.numpy)
     return tensor.detach().numpy()
