@@ -4,9 +4,8 @@ import contextlib
 import functools
 import math
 import os
-from pathlib import Path
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from pydnn.core import cgroups
 
 
 @functools.cache
@@ -15,10 +14,7 @@ def memory_limit() -> float:
     limits: list[float] = [2**47]  # the address space, where the system tells nothing
     with contextlib.suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for file in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+    return min([*limits, *cgroups.memory_limits()])
 
 
 def in_units(size: float) -> str:

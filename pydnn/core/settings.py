@@ -2,15 +2,13 @@
 
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
+from pydnn.core import cgroups
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import integer
 
 MAX_THREADS = 256
-# Where a control group keeps its quota and period: in version 2, and in version 1's controller.
-_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 _chosen_threads: int | None = None
 
@@ -45,31 +43,7 @@ def _count(text: str) -> int:
     return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
-def usable_cores(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
+def usable_cores(cgroup: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> int:
     """The cores that this process may run on, and has the quota to keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min([cores or 1, *_cpu_quotas(cgroups, membership)])))
-
-
-def _cpu_quotas(cgroups: Path, membership: Path) -> Iterator[float]:
-    """In cores: those of this process's control group, and of each group above it.
-
-    A container may show its own group as the root, so that the rest of the path does not exist.
-    """
-    lines = [line.split(":", 2) for line in _read(membership).splitlines()]
-    paths = {name: line[-1] for line in lines if len(line) == 3 for name in line[1].split(",")}
-    for controller, files in _QUOTA_FILES.items():
-        own = Path(paths.get(controller, "").lstrip("/"))
-        for group in own, *own.parents:
-            text = " ".join(_read(cgroups / controller / group / name) for name in files)
-            if len(numbers := [*map(_count, text.split())]) == 2 and all(numbers):
-                yield numbers[0] / numbers[1]
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    return max(1, int(min([cores or 1, *cgroups.cpu_quotas(cgroup, membership)])))

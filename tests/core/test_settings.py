@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pydnn
-from pydnn.core import settings
+from pydnn.core import cgroups, settings
 from pydnn.testing.data import generate
 from tests.support.rnn import each_impl, small
 
@@ -73,6 +73,14 @@ def test_the_tightest_cpu_quota_limits_the_cores(membership, files, cores, tmp_p
         if text:
             (tmp_path / name).write_text(f"{text}\n")
     assert settings.usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+def test_memory_limits_come_from_all_groups_above(tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    files = {"own": "0::/a/b", "a/b/memory.max": "max", "a/memory.max": "8589934592"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    assert cgroups.memory_limits(tmp_path, tmp_path / "own") == [2**33]
 
 
 @each_impl
