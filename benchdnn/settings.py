@@ -110,7 +110,7 @@ COMMON = {
         _count("fix-times-per-prb", 0, 10**8, "unless 0, time exactly this many calls"),
         Option("perf-template", "def", str, "def, csv, or text with fields such as %-time%"),
         choice("cold-cache", ["none", "wei", "all"], "which tensors are out of cache when timed"),
-        Option("peers", "", _names, "race these libraries in mode P, or all that are installed"),
+        Option("peers", "", _names, "in mode P, race these libraries, or all installed", ",".join),
         Option("plot", "", _output, "draw the race into this .png, .svg or .pdf file"),
         _count("jobs", 1, MAX_JOBS, "processes for the modes that do not time"),
         Option("junit", "", _output, "write the results into this file as JUnit XML"),
@@ -142,7 +142,7 @@ class Task:
         """The arguments that repeat this task."""
         canonical = self.settings.canonical
         words = [*self._common("mode"), f"--{self.driver}"]
-        words += self._common("canonical", "engine", "impl", "skip-impl", "cold-cache")
+        words += self._common("canonical", "engine", "impl", "skip-impl", "cold-cache", "peers")
         return command_line(words + self.problem.words(canonical))
 
     def _common(self, *names: str) -> list[str]:

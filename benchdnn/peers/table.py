@@ -6,6 +6,11 @@ from collections.abc import Sequence
 import pydnn
 from benchdnn.peers.race import Row
 
+_ABOVE_PEAK = (
+    "(!) above the measured peak. In f32 that cannot be: the machine was busy while the peak was "
+    "measured, or the count of operations has some that are skipped. Narrower types can be faster."
+)
+
 
 def peer_names(rows: Sequence[Row]) -> list[str]:
     return sorted({who for row in rows for who in row.peers})
@@ -38,7 +43,8 @@ def render(rows: Sequence[Row]) -> str:
     for label, row in zip(labels, rows, strict=True):
         times = [row.peers[who] * 1e3 if who in row.peers else None for who in peers]
         gflops = row.ops / row.seconds / 1e9
-        cells.append([label, *times, row.seconds * 1e3, row.speedup, gflops, gflops / peak])
+        of_peak = f"{gflops / peak:.0%}{' (!)' * (gflops > peak)}"
+        cells.append([label, *times, row.seconds * 1e3, row.speedup, gflops, of_peak])
     headers = [
         shared,
         *(f"{who} ms" for who in (*peers, "pydnn")),
@@ -46,8 +52,10 @@ def render(rows: Sequence[Row]) -> str:
         "GFLOP/s",
         "of peak",
     ]
-    formats = ["", *[".4g"] * (len(peers) + 1), ".2f", ".1f", ".0%"]
+    formats = ["", *[".4g"] * (len(peers) + 1), ".2f", ".1f", ""]
     lines = [tabulate(cells, headers, floatfmt=formats, missingval="-"), ""]
     lines += dict.fromkeys(note for row in rows for note in row.notes)
+    if any(row.ops / row.seconds / 1e9 > peak for row in rows):
+        lines.append(_ABOVE_PEAK)
     lines += [f"f32 multiply-add peak: {peak:.0f} GFLOP/s (threads: {threads})", headline(rows)]
     return "\n".join(lines)

@@ -77,6 +77,21 @@ def test_the_table(monkeypatch):
     assert "torch stayed out" in lines and "geometric mean 2.00x, worst 1.00x" in lines[-1]
 
 
+def test_a_rate_above_the_peak_is_flagged(monkeypatch):
+    monkeypatch.setattr("pydnn.codegen.runtime.peak.multiply_add_peak", lambda threads: 40.0)
+    text = table.render(ROWS)
+    assert [line.split("  ")[-1] for line in text.splitlines()[2:4]] == ["25%", "125% (!)"]
+    assert "(!) above the measured peak" in text and "(!)" not in table.render(ROWS[:1])
+
+
+def test_the_repro_line_and_the_junit_name_of_a_race_name_its_peers(monkeypatch, tmp_path):
+    monkeypatch.setattr(Race, "run", lambda *_: ([1.0], ["torch disagrees"]))
+    run = benchdnn("--rnn --mode=F --peers=torch,onednn", f"--junit={tmp_path / 'out.xml'}", "sic4")
+    [repro] = set(run.repros)
+    assert "--peers=torch,onednn" in repro.split() and repro in (tmp_path / "out.xml").read_text()
+    assert benchdnn(repro).repros == run.repros
+
+
 def test_a_missing_peer_gets_a_line_that_says_how_to_install_it(monkeypatch):
     monkeypatch.setenv("DNNL_LIBRARY", "absent.so")
     monkeypatch.setitem(sys.modules, "torch", None)
