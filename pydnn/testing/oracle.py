@@ -1,5 +1,6 @@
 """The oracle: the reference in float64 for any descriptor, and the comparisons with it."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from pydnn.rnn.ref.grid import Trace
 from pydnn.rnn.workspace import WorkspaceLayout
 from pydnn.testing.data import Data
 from pydnn.testing.differences import Differences
-from pydnn.testing.path import Path
+from pydnn.testing.path import OtherWayAtTies, Path
 from pydnn.testing.report import Row, compare, compare_means, worst
 from pydnn.testing.tolerance import largest, magnitude, tolerance
 
@@ -29,9 +30,9 @@ class Oracle:
 
     def __init__(self, desc: RnnDesc, data: Data, workspace: Array | None = None) -> None:
         self.desc, self.data = desc, data
-        layout = WorkspaceLayout.of(desc, is_training=True)
+        self._layout = layout = WorkspaceLayout.of(desc, is_training=True)
         self._tested = None if workspace is None else Trace.of(layout, workspace)
-        self._trace = Trace(*(np.zeros(getattr(layout, name).shape) for name in Trace._fields))
+        self._trace = self._new_trace()
         self._depth = _depth(desc, is_followed=workspace is not None)
         self.path = Path(desc, data.attr, self._tested, self._depth)
         self._inputs = self.path.load(data.inputs)
@@ -70,7 +71,9 @@ class Oracle:
         is_coarse = self.desc.dtype.size < 4 and self._tested is None
         rows = []
         for name, (got, want) in (pairs | self._workspace_pairs()).items():
-            bound = self.bound(magnitude(want, peers))
+            bound = self.bound(size := magnitude(want, peers))
+            if not self.desc.dtype.is_float:
+                bound = min(bound, self._cost_of_ties + self._f32_bound(size))
             if self._tested is None:
                 got = self._excuse_jumps(got, want, bound)
             row = compare(name, got, want, bound)
@@ -103,6 +106,26 @@ class Oracle:
         footprint = sum(x.size for x in point.values()) + self._trace.gates[0].size
         differences = Differences(self._losses, point, max(1, _BATCH_ELEMENTS // footprint))
         return differences.check(claimed, bound, seed, full)
+
+    def _new_trace(self) -> Trace:
+        return Trace(*(np.zeros(getattr(self._layout, name).shape) for name in Trace._fields))
+
+    def _f32_bound(self, size: float) -> float:
+        """For the gate math of an 8-bit problem, whose terms are as large as 128 codes."""
+        return tolerance(DataType.f32, 0, max(size, 128 / self.data.attr.data_scale))
+
+    @functools.cached_property
+    def _cost_of_ties(self) -> float:
+        """How far rounding the other way at every near tie moves any 8-bit state or output.
+
+        A kernel does so at only some of them, and is allowed one more code for its own luck.
+        """
+        attr, trace = self.data.attr, self._new_trace()
+        numerics = OtherWayAtTies(self.desc, attr, self._f32_bound(0))
+        with np.errstate(all="ignore"):
+            outputs = grid.forward(numerics, self._inputs, trace)
+            moves = [outputs[name] - want for name, want in self.outputs.items()]
+            return largest([*moves, trace.states - self._trace.states]) + 1 / attr.data_scale
 
     def _excuse_jumps(self, got: Array, want: Array, bound: float) -> Array:
         """A thresholded relu jumps, so a row that comes near its threshold has two right answers.

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from pydnn.core.attr import Attr
-from pydnn.core.dtypes import Array
+from pydnn.core.dtypes import Array, DataType
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.ref import functions
 from pydnn.rnn.ref.grid import Trace
@@ -84,6 +84,23 @@ class Path(Numerics):
                 kept = functions.value(desc.functions[gate], x, x)  # a relu: it keeps x's sign
         bound = tolerance(desc.dtype, self._depth, max(1, largest([x])))
         return np.where(np.abs(tested - kept) <= bound, tested, x)
+
+
+class OtherWayAtTies(Numerics):
+    """f64 numerics that take the other 8-bit code wherever an error of `margin` could.
+
+    The sums of an 8-bit kernel are exact, so ties are the only places where a correct one leaves
+    the reference's path. How far this pass ends up from that path is what they can cost.
+    """
+
+    def __init__(self, desc: RnnDesc, attr: Attr, margin: float) -> None:
+        super().__init__(desc, attr, np.dtype(np.float64))
+        self._margin = margin
+
+    def narrow(self, values: Array, dtype: DataType) -> Array:
+        nearest = super().narrow
+        below, above = (nearest(values + error, dtype) for error in (-self._margin, self._margin))
+        return values if dtype.is_float else below + above - nearest(values, dtype)
 
 
 def kinks_of(desc: RnnDesc, gate: int) -> tuple[float, ...]:

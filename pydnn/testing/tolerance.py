@@ -22,7 +22,8 @@ _STEP = {
 def tolerance(dtype: DataType, depth: int, magnitude: float) -> float:
     """The bound for values up to `magnitude` that lie behind `depth` roundings to `dtype`.
 
-    For 8 bits the magnitude is that of 128 codes.
+    For 8 bits the magnitude is that of 128 codes, and this is only the ceiling: the oracle derives
+    a tighter bound from the problem's own ties.
     """
     step = _STEP[dtype] * magnitude
     if dtype.size >= 4:

@@ -83,10 +83,17 @@ def test_upstreams_augru_formulas_in_the_reference_too(monkeypatch, mode, alg):
 @pytest.mark.parametrize(
     ("cfg", "error"),
     [
-        ("f64", 1e-11), ("f32", 1e-4), ("f16", 0.005), ("f16f32", 0.005), ("bf16", 0.04),
-        ("bf16f32", 0.04), ("u8u8u8u8", 5), ("s8s8s8s8", 5), ("f32u8f32f32", 0.05),
+        ("f64", 1e-11),
+        ("f32", 1e-4),
+        ("f16", 0.005),
+        ("f16f32", 0.005),
+        ("bf16", 0.04),
+        ("bf16f32", 0.04),
+        ("u8u8u8u8", 3),
+        ("s8s8s8s8", 3),
+        ("f32u8f32f32", 0.03),
     ],
-)  # fmt: skip
+)
 def test_one_wrong_element_in_each_precision(plant, cfg, error):
     def spoil(array, _):
         array[2, 1, 3] += array.dtype.type(error)
@@ -95,6 +102,20 @@ def test_one_wrong_element_in_each_precision(plant, cfg, error):
     assert benchdnn(words).statuses == ["PASSED"] * 2
     plant("dst_layer", spoil)
     assert [row[:2] for row in failures(words)] == [("dst_layer", "(2, 1, 3)")] * 2
+
+
+@pytest.mark.parametrize(
+    ("problem", "codes"),
+    [("t50mb4sic32", 3), ("--direction=sum t30mb4sic32", 5), ("--direction=concat l2t30sic32", 5)],
+)
+def test_a_few_codes_late_in_a_long_8_bit_sequence(plant, problem, codes):
+    def spoil(array, _):
+        array[-1, 1, 3] += codes
+
+    words = f"--rnn --alg=gru,lstm --cfg=u8u8u8u8,s8s8s8s8 {problem}"
+    assert benchdnn(words).statuses == ["PASSED"] * 4
+    plant("dst_layer", spoil)
+    assert [row[0] for row in failures(words)] == ["dst_layer"] * 4
 
 
 @pytest.mark.parametrize(("cfg", "factor"), [("f16", 1.01), ("bf16f32", 1.03)])
