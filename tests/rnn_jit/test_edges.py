@@ -36,14 +36,16 @@ def run_guarded(pd, args, at_start):
 
 
 def check(desc, at_start=False, trains=True):
+    """Inference has kernels of its own, so it is checked beside training."""
     inputs, diff_dst, attr = data = generate(desc)
-    trains &= desc.dtype.is_float
-    fwd = pydnn.rnn_fwd_pd(desc, "forward_training" if trains else "forward_inference", attr, "jit")
-    out = run_guarded(fwd, inputs, at_start)
-    oracle = Oracle(desc, data, out.get("workspace"))
-    rows = oracle.check_outputs(out)
-    if trains:
+    out = run_guarded(pydnn.rnn_fwd_pd(desc, attr=attr, impl="jit"), inputs, at_start)
+    rows = Oracle(desc, data).check_outputs(out)
+    if trains and desc.dtype.is_float:
+        fwd = pydnn.rnn_fwd_pd(desc, "forward_training", attr, "jit")
         bwd = pydnn.rnn_bwd_pd(fwd, diff_weights_overwrite=True, impl="jit")
+        out = run_guarded(fwd, inputs, at_start)
+        oracle = Oracle(desc, data, out["workspace"])
+        rows += oracle.check_outputs(out)
         rows += oracle.check_gradients(run_guarded(bwd, inputs | out | diff_dst, at_start))
     assert all(row.ok for row in rows), (desc.sizes, [row for row in rows if not row.ok])
 
