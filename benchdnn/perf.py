@@ -14,9 +14,8 @@ _FIELD = re.compile(r"%([-0+]?)([KMG]?)([^%]*)%")
 _STATISTICS = {"-": "min_", "0": "avg_", "+": "max_", "": ""}
 _UNITS = {"": 1, "K": 1e3, "M": 1e6, "G": 1e9}
 _TEXTS = ("engine", "impl", "name", "prb", "desc", "idx", "driver")
-_NUMBERS = (
-    "ops", "time", "flops", "bw", "ibytes", "obytes", "iobytes", "ctime", "cpdtime", "cptime",
-)  # fmt: skip
+_BYTES = ("ibytes", "obytes", "iobytes")
+_NUMBERS = ("ops", "time", "flops", "bw", *_BYTES, "ctime", "cpdtime", "cptime")
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,8 @@ def onnx_model(cell: str, units: int, rows: int) -> Any:
     states = ["h", "c"][: 1 + (op == "LSTM")]
     results = [f"next_{name}" for name in states]
     # Y is left out: after one step it equals h, and ONNX Runtime is faster without it.
-    node = helper.make_node(
-        op, ["x", *shapes, "", *states], ["", *results], hidden_size=units,
-        linear_before_reset=1 if cell == "lbr_gru" else None,
-    )  # fmt: skip
+    options = {"hidden_size": units, "linear_before_reset": 1 if cell == "lbr_gru" else None}
+    node = helper.make_node(op, ["x", *shapes, "", *states], ["", *results], **options)
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, rows, units)) for name in names]
         for names in (["x", *states], results)

@@ -79,10 +79,9 @@ class Contestant:
     def __init__(self, who: str, seconds: float, threads: int | None = None) -> None:
         settings = {"OMP_NUM_THREADS": str(threads), "OMP_PROC_BIND": "true"} if threads else {}
         self.who = who
-        self.child = subprocess.Popen(
-            [sys.executable, __file__, f"--serve={who}", f"--seconds={seconds}"],
-            env=os.environ | settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
-        )  # fmt: skip
+        command = [sys.executable, __file__, f"--serve={who}", f"--seconds={seconds}"]
+        env, pipe = os.environ | settings, subprocess.PIPE
+        self.child = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)
 
     def take_turn(self, problem: str) -> tuple[float, Samples]:
         assert self.child.stdout

@@ -11,16 +11,45 @@ from benchdnn.driver import INVALID, UNSUPPORTED, Skip
 from benchdnn.options import Option, UsageError, integer, one_of, quoted, switch
 
 ELTWISE = (
-    "relu", "abs", "clip", "clip_v2", "elu", "exp", "gelu_erf", "gelu_tanh", "hardsigmoid",
-    "hardswish", "linear", "log", "logistic", "mish", "pow", "round", "soft_relu", "sqrt", "square",
-    "swish", "tanh",
-)  # fmt: skip
+    "relu",
+    "abs",
+    "clip",
+    "clip_v2",
+    "elu",
+    "exp",
+    "gelu_erf",
+    "gelu_tanh",
+    "hardsigmoid",
+    "hardswish",
+    "linear",
+    "log",
+    "logistic",
+    "mish",
+    "pow",
+    "round",
+    "soft_relu",
+    "sqrt",
+    "square",
+    "swish",
+    "tanh",
+)
 BINARY = ("add", "sub", "mul", "div", "max", "min", "eq", "ne", "ge", "gt", "le", "lt", "select")
 _DIRECTIONS = ("FWD_I", "FWD_D", "FWD_B", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW")
 _TYPES = (
-    "f32", "f16", "s8", "u8", "s32", "bf16", "f64", "s4", "u4", "f8_e4m3", "f8_e5m2", "f4_e2m1",
+    "f32",
+    "f16",
+    "s8",
+    "u8",
+    "s32",
+    "bf16",
+    "f64",
+    "s4",
+    "u4",
+    "f8_e4m3",
+    "f8_e5m2",
+    "f4_e2m1",
     "undef",
-)  # fmt: skip
+)
 _TAGS = {
     **dict.fromkeys(["abx", "x", "nc", "ncw", "nchw", "ncdhw", "oi", "oiw", "oihw"], "abx"),
     **dict.fromkeys(["axb", "nwc", "nhwc", "ndhwc", "owi", "ohwi"], "axb"),

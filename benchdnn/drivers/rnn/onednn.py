@@ -17,10 +17,19 @@ from pydnn.rnn.tensors import DESTINATIONS, shapes
 
 # The values of dnnl_types.h. The tensors are in the order that the C functions take them.
 _ARGUMENTS = {
-    "src_layer": 1, "src_iter": 2, "src_iter_c": 3, "attention": 4,
-    "weights_layer": 33, "weights_iter": 34, "weights_peephole": 35, "weights_projection": 36,
-    "bias": 41, "dst_layer": 17, "dst_iter": 18, "dst_iter_c": 19,
-}  # fmt: skip
+    "src_layer": 1,
+    "src_iter": 2,
+    "src_iter_c": 3,
+    "attention": 4,
+    "weights_layer": 33,
+    "weights_iter": 34,
+    "weights_peephole": 35,
+    "weights_projection": 36,
+    "bias": 41,
+    "dst_layer": 17,
+    "dst_iter": 18,
+    "dst_iter_c": 19,
+}
 _DIFF, _WORKSPACE, _OVERWRITE = 128, 64, 1
 _PROPS = {Prop.forward_training: 64, Prop.forward_inference: 96, Prop.backward: 128}
 _DIRECTIONS = {"left2right": 1, "right2left": 2, "concat": 3, "sum": 4}
