@@ -33,6 +33,8 @@ from pydnn.ops import (
 )
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.pd import rnn_bwd_pd, rnn_fwd_pd
+from pydnn.scan.desc import ScanDesc
+from pydnn.scan.pd import scan_bwd_pd, scan_fwd_pd
 from pydnn.wavegru import WaveGru, gru_gates_pd, sparse_matvec_pd
 
 __version__ = VERSION
@@ -52,6 +54,7 @@ __all__ = [
     "ReluDesc",
     "ReorderDesc",
     "RnnDesc",
+    "ScanDesc",
     "SoftmaxDesc",
     "Unimplemented",
     "WaveGru",
@@ -71,6 +74,8 @@ __all__ = [
     "reorder_pd",
     "rnn_bwd_pd",
     "rnn_fwd_pd",
+    "scan_bwd_pd",
+    "scan_fwd_pd",
     "set_num_threads",
     "softmax_pd",
     "sparse_matvec_pd",

@@ -11,7 +11,7 @@ LEVELS = [
     ["pydnn.core"],
     ["pydnn.codegen"],
     ["pydnn.graph"],
-    ["pydnn.rnn", "pydnn.ops", "pydnn.wavegru"],
+    ["pydnn.rnn", "pydnn.scan", "pydnn.ops", "pydnn.wavegru"],
     ["pydnn"],
     ["pydnn.testing"],
     ["pydnn.layers"],

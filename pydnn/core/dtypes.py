@@ -1,5 +1,6 @@
 """Element types."""
 
+import builtins
 import functools
 from typing import Any, TypeAlias
 
@@ -21,6 +22,8 @@ class DataType(Choice):
     s8 = "s8"
     s16 = "s16"
     s32 = "s32"
+    s64 = "s64"
+    bool = "bool"
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -33,10 +36,10 @@ class DataType(Choice):
     @functools.cached_property
     def size(self) -> int:
         """Bytes per element."""
-        return int(self.lstrip("bfsu")) // 8
+        return 1 if self is DataType.bool else int(self.lstrip("bfsu")) // 8
 
     @property
-    def is_float(self) -> bool:
+    def is_float(self) -> builtins.bool:
         return "f" in self
 
     @classmethod
@@ -64,5 +67,7 @@ _NUMPY_NAMES = {
     DataType.s8: "int8",
     DataType.s16: "int16",
     DataType.s32: "int32",
+    DataType.s64: "int64",
+    DataType.bool: "bool",
 }
 _MEMBERS = {name: member for member, name in _NUMPY_NAMES.items()}

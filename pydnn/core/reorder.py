@@ -25,6 +25,10 @@ def reorder(array: object, md: MemoryDesc, attr: Attr | None = None) -> Array | 
     source = DataType.of("array", values.dtype)
     if values.shape != md.dims:
         raise InvalidArguments(f"array: expected shape {md.dims}, got {values.shape}")
+    if source != md.dtype and {source, md.dtype} & {DataType.bool, DataType.s64}:
+        raise InvalidArguments(
+            f"array: expected type {md.dtype}, got {source}; bool and s64 are not converted"
+        )
 
     scaling = md.scaling or (packed.md.scaling if packed else None) or _usual_scaling(md)
     scales = packed.scales if packed else None

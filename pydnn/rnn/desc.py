@@ -270,5 +270,5 @@ class RnnDesc:
             if md.dtype not in types:
                 raise InvalidArguments(
                     f"{name}: expected type {' or '.join(types)} with {self.dtype} data, "
-                    f"got {md.dtype}"
+                    f"got {md.dtype} ({md.dtype.numpy})"
                 )

@@ -1,5 +1,6 @@
 """The words that name a cell, a direction and a pass."""
 
+from pydnn.core.prop import Prop as Prop
 from pydnn.core.values import Choice
 
 
@@ -59,9 +60,3 @@ _ONEDNN_DIRECTIONS = {
     "bidirectional_concat": Direction.concat,
     "bidirectional_sum": Direction.sum,
 }
-
-
-class Prop(Choice):
-    forward_inference = "forward_inference"
-    forward_training = "forward_training"
-    backward = "backward"

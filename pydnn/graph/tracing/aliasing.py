@@ -1,0 +1,65 @@
+"""Writes in place. A graph has none, so a write gives its target a new value.
+
+That is the whole effect unless a view shares the memory. Such a view is refused if it is read.
+"""
+
+from pydnn.graph.node import Node
+from pydnn.graph.tracing import shapes
+from pydnn.graph.tracing.refusal import Refusal
+from pydnn.graph.tracing.values import Value, converted
+
+
+class Variable:
+    """What one array or tensor of the step holds."""
+
+    __slots__ = ("_region", "_seen", "_value", "_writes", "is_argument")
+
+    def __init__(
+        self, value: Value, base: "Variable | None" = None, is_argument: bool = False
+    ) -> None:
+        """`base` is what this is a view of."""
+        self._value, self._region = value, value.node
+        self._writes: list[Node] = base._writes if base else []
+        """The regions that were written, shared by all views of one memory."""
+        self._seen = len(self._writes)
+        self.is_argument: bool = base.is_argument if base else is_argument
+
+    def read(self) -> Value:
+        if self._seen < len(self._writes):
+            if not all(_are_apart(self._region, other) for other in self._writes[self._seen :]):
+                raise Refusal(
+                    "this value shares memory with one that was changed in place; "
+                    "write a = a + b there, in place of a += b"
+                )
+            self._seen = len(self._writes)
+        return self._value
+
+    def write(self, new: Value) -> None:
+        if self.is_argument:
+            raise Refusal("the step writes into its argument; write a = a + b in place of a += b")
+        old = self._value
+        if new.shape != old.shape or (new.dtype != old.dtype and old.dtype.kind != "f"):
+            raise Refusal(
+                f"a {new.dtype}{list(new.shape)} result does not fit into "
+                f"{old.dtype}{list(old.shape)}; write a = a + b in place of a += b"
+            )
+        self._value = converted(new, old.dtype)
+        self._writes.append(self._region)
+        self._seen = len(self._writes)
+
+    def assign(self, key: object, new: Value) -> None:
+        """`x[key] = new`. In `x[key] += y`, that comes after a write into the view `x[key]`."""
+        if self._writes[self._seen :] == [shapes.index(self._value, key).node]:
+            self._seen += 1
+        self.write(shapes.assigned(self.read(), key, new))
+
+
+def _are_apart(a: Node, b: Node) -> bool:
+    """Whether these are parts of one value that do not overlap, such as two gates."""
+    a, b = (x.inputs[0] if x.op == "reshape" else x for x in (a, b))
+    if not (a.op == b.op == "slice" and (a.inputs, a.attrs["axis"]) == (b.inputs, b.attrs["axis"])):
+        return False
+    first, second = (
+        {x.attrs["start"] + i * x.attrs["step"] for i in range(x.attrs["count"])} for x in (a, b)
+    )
+    return first.isdisjoint(second)

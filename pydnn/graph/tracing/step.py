@@ -1,0 +1,142 @@
+"""From a user's NumPy function to a `Step`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import pydnn.graph as G
+from pydnn.core.errors import InvalidArguments
+from pydnn.graph.node import Node, with_axis
+from pydnn.graph.tracing.aliasing import Variable
+from pydnn.graph.tracing.arrays import ROW_ARITHMETIC, Recorder, TracedArray
+from pydnn.graph.tracing.closure import Closure
+from pydnn.graph.tracing.refusal import Refusal, located, place_of_function
+from pydnn.graph.tracing.values import Batch, Value, check_size, converted, over_rows, without
+
+# What `len(x)` gives in the two runs of a step. If it got into a value, their graphs differ.
+_COUNTS = 13, 17
+_DRAW = (
+    "the step draws random numbers, which would be frozen into a constant; "
+    "draw the mask or the noise outside, and pass it among the inputs"
+)
+_IMPURE = (
+    "the step computes something else each time that it is called; pass random numbers among the "
+    "inputs, and keep what changes among the states"
+)
+
+
+def trace(
+    function: Callable[..., Any], parameters: G.Step, count: int
+) -> tuple[G.Step, tuple[str, ...]]:
+    """The step with these parameters, and the names of its outputs. `count` is the number of rows
+    that the user has in mind, and may have written into shapes."""
+    names = [x.attrs["name"] for x in parameters.graph.inputs]
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        cause = f"the step must take {', '.join(names)} as keywords: {error}"
+        raise Refusal(cause, place_of_function(function)) from None
+    real = next(x.dtype for x in parameters.graph.inputs if x.dtype.kind == "f")
+
+    def run(seen: int) -> tuple[dict[str, Node], Recorder]:
+        recorder = Recorder(Batch(real, (seen, count), _alike_in_all_rows))
+        return _results(function, parameters, recorder), recorder
+
+    closure = Closure(function)
+    try:
+        results, recorder = run(_COUNTS[0])
+    finally:  # a draw may well be the cause of another refusal
+        if closure.has_drawn():
+            place = closure.place_of(Closure.has_drawn, lambda: run(_COUNTS[0]))
+            closure.undo_draws()
+            raise Refusal(_DRAW, place)
+    if run(_COUNTS[1])[0] != results:
+        if run(_COUNTS[0])[0] == results:
+            raise Refusal(ROW_ARITHMETIC, recorder.count_taken_at)
+        raise Refusal(_IMPURE, closure.place_of(Closure.has_changed, lambda: run(_COUNTS[0])))
+    states = tuple(results.pop(x.attrs["name"]) for x in parameters.states)
+    given = parameters.inputs, parameters.states, parameters.rows, parameters.weights
+    step = G.Step(*given, states, tuple(results.values()))
+    try:
+        check_size(step)
+    except Refusal as error:
+        raise located(error, function) from None
+    return step, tuple(results)
+
+
+def _results(
+    function: Callable[..., Any], parameters: G.Step, recorder: Recorder
+) -> dict[str, Node]:
+    arguments = {}
+    for node in parameters.graph.inputs:
+        value = Value(node, None if node in parameters.weights else 0, recorder.batch)
+        arguments[node.attrs["name"]] = TracedArray(recorder, Variable(value, is_argument=True))
+    try:
+        returned = function(**arguments)
+    except Exception:
+        if recorder.refusal is None:
+            raise
+    if recorder.refusal:
+        raise recorder.refusal
+    states, start = {x.attrs["name"]: x for x in parameters.states}, place_of_function(function)
+    if not isinstance(returned, Mapping) or not all(isinstance(name, str) for name in returned):
+        got = type(returned).__name__
+        raise Refusal(
+            f"the step must return a dict of states and outputs by name, got {got}", start
+        )
+    if missing := [name for name in states if name not in returned]:
+        raise Refusal(
+            f"the step returns no next value for the state {missing[0]!r}; add it to the dict",
+            start,
+        )
+    results = {}
+    for name, result in returned.items():
+        try:
+            results[name] = _result(name, recorder.value(result), states.get(name))
+        except InvalidArguments as error:
+            is_made = isinstance(result, TracedArray) and not result.variable.is_argument
+            cause = error.cause if isinstance(error, Refusal) else str(error)
+            raise Refusal(cause, result.place if is_made else start) from None
+    return results
+
+
+def _result(name: str, x: Value, state: Node | None) -> Node:
+    shape = list(x.shape)
+    if x.axis is None and x.shape[:1] and x.shape[0] in x.batch.counts:
+        x = over_rows(x, 0)
+    if state is not None and x.shape != state.shape:
+        raise Refusal(
+            f"the state {name!r} changes its shape from {list(state.shape)} to {shape}; return "
+            "it in the shape that it came in, with keepdims=True, reshape or np.broadcast_to"
+        )
+    if x.axis != 0 or 0 in shape:
+        raise Refusal(
+            f"the output {name!r} has the shape {shape}; it needs elements, and the rows as its "
+            "first axis, by transpose or np.broadcast_to"
+        )
+    return converted(x, x.batch.real).node
+
+
+def _alike_in_all_rows(x: Value, axis: int) -> Node:
+    """Such as `np.zeros((len(h), 4))`. Whatever else would tie the cell to one batch size."""
+    if x.node.op == "constant":
+        array = x.node.attrs["value"].array
+        first = array.take([0], axis)
+        is_alike = np.array_equal(array, np.broadcast_to(first, array.shape), equal_nan=True)
+        node = (
+            G.full(first.shape, first.flat[0], x.dtype)
+            if (first == first.flat[0]).all()
+            else G.constant(first)
+        )
+    else:
+        is_alike = x.node.op == "broadcast" and x.node.inputs[0].shape[axis] == 1
+        node = G.broadcast(x.node.inputs[0], with_axis(x.shape, axis, 1)) if is_alike else x.node
+    if not is_alike:
+        raise Refusal(
+            f"a {list(x.shape)} weight or constant meets the rows along its axis {axis}; "
+            "pass what differs by row as rows={...}"
+        )
+    rest = without(x.shape, [axis])
+    return G.broadcast(G.reshape(node, rest), (G.ROWS, *rest))

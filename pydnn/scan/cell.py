@@ -1,0 +1,66 @@
+"""A cell: all of a scan that holds for every T and MB."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pydnn.core.dtypes import DataType
+from pydnn.core.sizes import Dim
+from pydnn.graph import Node, Step
+
+
+def name_of(parameter: Node) -> str:
+    return parameter.attrs["name"]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Each parameter of the step has the name of its tensor. States and outputs are floats."""
+
+    step: Step
+    outputs: tuple[str, ...]
+    """The names of `step.outputs`."""
+    reverse: bool = False
+    with_lengths: bool = False
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, Node]:
+        return {name_of(x): x for x in self.step.graph.inputs}
+
+    @functools.cached_property
+    def results(self) -> Mapping[str, Node]:
+        """By the names of their tensors: the outputs, and then `dst_<state>`."""
+        finals = [f"dst_{name_of(x)}" for x in self.step.states]
+        nodes = (*self.step.outputs, *self.step.next_states)
+        return dict(zip((*self.outputs, *finals), nodes, strict=True))
+
+    @functools.cached_property
+    def differentiable(self) -> tuple[str, ...]:
+        return tuple(name for name, x in self.parameters.items() if x.dtype.kind == "f")
+
+    @functools.cached_property
+    def dtype(self) -> DataType:
+        """Of every float."""
+        return DataType.of("dtype", self.parameters[self.differentiable[0]].dtype)
+
+    @functools.cached_property
+    def _forms(self) -> Mapping[str, tuple[int, tuple[Dim, ...], DataType]]:
+        """How many of MB and T lead each tensor's shape, the rest of that, and its type."""
+        sequences = {*map(name_of, self.step.inputs), *self.outputs}
+        weights = set(map(name_of, self.step.weights))
+        forms = {
+            name: (0, x.shape, x.dtype)
+            if name in weights
+            else (1 + (name in sequences), x.shape[1:], x.dtype)
+            for name, x in {**self.parameters, **self.results}.items()
+        }
+        if self.with_lengths:
+            forms["lengths"] = 1, (), np.dtype(np.int32)
+        return {name: (*form, DataType.of(name, dtype)) for name, (*form, dtype) in forms.items()}  # type: ignore[misc]
+
+    def type_of(self, name: str, T: Dim, MB: Dim) -> tuple[tuple[Dim, ...], DataType]:
+        """The shape and type of a parameter's or a result's tensor, or of `lengths`."""
+        leading, rest, dtype = self._forms[name]
+        return (*(T, MB)[2 - leading :], *rest), dtype
