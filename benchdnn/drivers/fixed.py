@@ -9,7 +9,7 @@ import numpy as np
 from benchdnn.compare import judge
 from benchdnn.driver import INVALID, Arrays, Call, Case, Entry, Skip, Verdict
 from benchdnn.drivers._sized import Sized
-from benchdnn.options import choice, override
+from benchdnn.options import choice, override, switch
 from pydnn import fixed, layers
 from pydnn.core.dtypes import Array
 from pydnn.fixed.formats import Kind
@@ -42,6 +42,7 @@ class Fixed(Sized):
         choice("activation", ["tanh", "sigmoid"], "of the simple cell"),
         choice("direction", ["left2right", "right2left"]),
         choice("formats", list(_FORMATS), "coarse ones make activations step or wrap"),
+        switch("with-lengths", False, "give each row a length of its own"),
         override("t"),
         override("mb"),
     )
@@ -77,6 +78,7 @@ class Fixed(Sized):
             "weights_iter": matrix(H),
             "bias": rng.integers(-128, 128, kind.biases * H, np.int8),
             "x": rng.integers(-128, 128, (T, N, F), np.int8),
+            "lengths": rng.integers((T + 1) // 2, T + 1, N, np.int32),
         }
 
     def case(self, impl: str | None) -> "FixedCase":
@@ -92,7 +94,8 @@ class FixedCase(Case):
 
     def create(self) -> None:
         arguments = self.arguments()
-        self.bind(arguments | {"x": arguments["x"][:1]})()
+        one_step = {"x": arguments["x"][:1], "lengths": arguments["lengths"].clip(0, 1)}
+        self.bind(arguments | one_step)()
 
     def arguments(self) -> dict[str, Any]:
         return self._problem.inputs()
@@ -100,9 +103,10 @@ class FixedCase(Case):
     def bind(self, arguments: Mapping[str, Any]) -> Call:
         reverse = self._problem.values["direction"] == "right2left"
         layer, x = layers.Rnn(self._cell(arguments), go_backwards=reverse), arguments["x"]
+        lengths = arguments["lengths"] if self._problem.values["with-lengths"] else None
 
         def call() -> Arrays:
-            y, state = layer.run(x)
+            y, state = layer.run(x, lengths=lengths)
             return dict(zip("yhc", (y, *state), strict=False))
 
         return call

@@ -29,6 +29,7 @@ class RunPrimitiveDesc(PrimitiveDesc[Run]):
         cell, direction = run.parameters, "right2left" if run.reverse else "left2right"
         return (
             f"--fixed --alg={cell.kind} --activation={cell.activation} --direction={direction} "
+            f"{'--with-lengths=true ' * run.with_lengths}"
             f"t{run.T}mb{run.N}slc{cell.feature_size}dhc{cell.units}"
         )
 

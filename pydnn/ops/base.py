@@ -1,16 +1,19 @@
 """The bottom of the operators: what their descriptors and implementations share."""
 
 import abc
+import copy
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
+
+import numpy as np
 
 from pydnn.core.attr import Attr
-from pydnn.core.dtypes import DataType
+from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.memory import MemoryDesc
-from pydnn.core.signature import Slot
+from pydnn.core.signature import Slot, Tensors
 from pydnn.core.values import integer, real
 
 STORAGE = (DataType.f32, DataType.f16)
@@ -27,6 +30,13 @@ class OpDesc(abc.ABC):
     @abc.abstractmethod
     def _repro(self) -> list[str]:
         """The benchdnn arguments that repeat it."""
+
+    def _as_passed(self, tensors: Tensors) -> Self:
+        """With the layouts of a call's arrays, which need not be those that were described."""
+        desc = copy.copy(self)
+        for name in vars(self).keys() & tensors.keys() - {"weights"}:
+            vars(desc)[name] = layout_of(tensors[name])
+        return desc
 
 
 Desc = TypeVar("Desc", bound=OpDesc)
@@ -88,6 +98,13 @@ def tag_of(md: MemoryDesc) -> str:
     """The axes from the outermost in memory. Of two with one stride, the inner has one element."""
     order = sorted(range(len(md.dims)), key=lambda axis: (-md.strides[axis], md.dims[axis] == 1))
     return "".join(string.ascii_lowercase[axis] for axis in order)
+
+
+def layout_of(array: Array) -> MemoryDesc:
+    """The dense layout whose axes are in the order of this array's. Any strides will do."""
+    order = np.argsort([-abs(step) for step in array.strides], kind="stable")
+    tag = "".join(string.ascii_lowercase[axis] for axis in order)
+    return MemoryDesc(array.shape, array.dtype, tag)
 
 
 def per_channel(name: str, channels: int, neutral: int | None = None) -> Slot:

@@ -10,10 +10,9 @@ import numpy as np
 
 from pydnn.core.attr import Attr, as_attr
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.memory import MemoryDesc
 from pydnn.core.primitive import PrimitiveDesc, choose
 from pydnn.core.signature import Tensors
-from pydnn.ops.base import Desc, OpProblem, tag_of
+from pydnn.ops.base import Desc, OpProblem, layout_of, tag_of
 from pydnn.ops.pointwise import (
     AddDesc,
     BatchNormDesc,
@@ -51,9 +50,9 @@ class OpPrimitiveDesc(PrimitiveDesc[OpProblem[Desc]], Generic[Desc]):
         return " ".join(self.desc._repro())
 
     def _repro_of_call(self, tensors: Tensors) -> str:
-        *options, sizes = self.desc._repro()
+        *options, sizes = self.desc._as_passed(tensors)._repro()
         if isinstance(weights := tensors.get("weights"), np.ndarray):
-            options.append(f"--wtag={tag_of(MemoryDesc.of('weights', weights))}")
+            options.append(f"--wtag={tag_of(layout_of(weights))}")
         return " ".join([*options, sizes])
 
 

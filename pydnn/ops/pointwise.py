@@ -1,16 +1,18 @@
 """Descriptors of the operators without a window. Each takes tensors of any rank and layout."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import MemoryDesc
-from pydnn.core.signature import Slot
+from pydnn.core.signature import Slot, Tensors
 from pydnn.core.values import flag, sequence
 from pydnn.ops.base import (
     OpDesc,
     checked_axis,
     checked_epsilon,
     dims_word,
+    layout_of,
     output,
     per_channel,
     post_ops_words,
@@ -168,6 +170,12 @@ class ConcatDesc(OpDesc):
     def _repro(self) -> list[str]:
         tensors = _types_and_tags(self.dst, *self.sources)
         return ["--concat", *tensors, f"--axis={self.axis}", dims_word(*self.sources)]
+
+    def _as_passed(self, tensors: Tensors) -> Self:
+        desc = super()._as_passed(tensors)
+        names = (f"src_{index}" for index in range(len(self.sources)))
+        vars(desc)["sources"] = tuple(layout_of(tensors[name]) for name in names)
+        return desc
 
 
 def _type_and_tag(md: MemoryDesc) -> str:

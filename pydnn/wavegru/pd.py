@@ -8,6 +8,7 @@ import numpy as np
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.primitive import Outputs, Primitive, PrimitiveDesc, choose
+from pydnn.core.signature import Tensors
 from pydnn.core.values import flag, integer, unknown
 from pydnn.wavegru.jit import JitGates, JitProduct
 from pydnn.wavegru.matrix import MAX_SIDE, Matrix, as_bias
@@ -52,6 +53,10 @@ class GatesPrimitiveDesc(PrimitiveDesc[Gates]):
             f"--split={str(problem.split).lower()} dhc{problem.N}"
         )
 
+    def _repro_of_call(self, tensors: Tensors) -> str:
+        (start, end), N = tensors["range"].tolist(), self._implementation.problem.N
+        return f"{self.repro}head{start}tail{N - max(start, end)}"
+
     def create(self) -> GatesPrimitive:
         return GatesPrimitive(self._signature, super().create()._executor)
 
@@ -71,8 +76,16 @@ class ProductPrimitiveDesc(PrimitiveDesc[Product]):
         problem = self._implementation.problem
         rows, columns = problem.matrix.shape
         density = problem.matrix.values.size / (rows * columns)
-        relu = str(problem.relu).lower()
-        return f"--sparse --density={density:.4g} --relu={relu} oc{rows}ic{columns}"
+        options = f"--density={density:.4g} --relu={str(problem.relu).lower()}"
+        return f"--sparse --pattern={self._pattern} {options} oc{rows}ic{columns}"
+
+    @property
+    def _pattern(self) -> str:
+        """Which of benchdnn's matrices is stored like this one, and so runs the same kernel."""
+        chosen = self._implementation
+        if not isinstance(chosen, JitProduct) or chosen.packed.form.height == 1:
+            return "scattered"
+        return "diagonal" if chosen.packed.form.is_strip else "blocks"
 
 
 class GenerationPrimitiveDesc(PrimitiveDesc[Generation]):
