@@ -32,6 +32,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 import pydnn
 from benchdnn.options import Option
 from pydnn.core.dtypes import Array
@@ -215,13 +217,21 @@ class PrimitiveCase(Case):
         self.primitive = self.pd.create()
 
     def arguments(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = {name: self.pd.md(name).allocate() for name in self.pd.outputs}
+        arguments: dict[str, Any] = poisoned_outputs(self.pd)
         for name, array in self.problem.inputs().items():
             arguments[name] = pydnn.reorder(array, self.pd.md(name))
         return arguments
 
     def bind(self, arguments: Mapping[str, Any]) -> Call:
         return self.primitive.bind(**arguments)
+
+
+def poisoned_outputs(pd: PrimitiveDesc[Any]) -> dict[str, Array]:
+    """Outputs that show an element which was not written. Any padding holds zeros."""
+    outputs = {name: pd.md(name).allocate() for name in pd.outputs if name != "workspace"}
+    for name, array in outputs.items():
+        array[...] = np.nan if pd.md(name).dtype.is_float else np.iinfo(array.dtype).max
+    return outputs
 
 
 def command_line(words: Sequence[str]) -> str:

@@ -90,17 +90,18 @@ def _run(task: Task, result: Result, memory: float, race: Racer | None) -> None:
     call = case.bind(arguments)
     outputs = call()
     if race and settings.peers:
+        ops = problem.race_ops()
         times, failures = race(task, impl)
         _judge(result, Verdict(failures, details=result.details))
     else:
-        is_warm = settings.cold_cache == "none"
+        ops, is_warm = problem.ops(), settings.cold_cache == "none"
         cold = timing.cold_calls(case, arguments, settings.cold_cache)
         calls = itertools.repeat(call) if is_warm else cold
         times = timing.measure(calls, settings.seconds, settings.fix_times_per_prb)
     read = sum(timing.byte_size(t) for name, t in arguments.items() if name not in outputs)
     written = sum(map(timing.byte_size, outputs.values()))
     statistics = min(times), sum(times) / len(times), max(times)
-    result.measurement = Measurement(*statistics, *creation, read, written)
+    result.measurement = Measurement(*statistics, *creation, read, written, ops)
 
 
 def _choose(task: Task) -> tuple[str | None, Case]:

@@ -29,6 +29,8 @@ class Measurement:
     create_time: float
     input_bytes: int
     output_bytes: int
+    ops: int
+    """Of the call that was timed: a race may time more than the problem's own pass."""
 
 
 @functools.lru_cache(64)
@@ -73,9 +75,9 @@ def line(text: str, task: Task, impl_name: str, m: Measurement) -> str:
             return _cell(str(texts[name] if name in texts else problem.field(name)))
         seconds = {"0": m.mean, "+": m.most}.get(statistic, m.least)
         number = {
-            "ops": problem.ops(),
+            "ops": m.ops,
             "time": seconds * 1e3,
-            "flops": seconds and problem.ops() / seconds,
+            "flops": seconds and m.ops / seconds,
             "bw": seconds and io_bytes / seconds,
             "ibytes": m.input_bytes,
             "obytes": m.output_bytes,

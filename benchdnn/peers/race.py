@@ -16,6 +16,8 @@ from benchdnn.driver import command_line
 from benchdnn.peers import libraries
 from benchdnn.peers.contestant import OURS, Contestant, Turn
 from benchdnn.settings import Task
+from pydnn.testing.report import compare
+from pydnn.testing.tolerance import largest
 
 ROUNDS = 7
 
@@ -105,7 +107,6 @@ def _disagreements(ours: Turn, theirs: Turn, tolerance: float) -> Iterator[str]:
         if got.shape != want.shape:
             yield f"the size of {name}"
             continue
-        error, bound = np.abs(got - want), tolerance * np.abs(want).max(initial=0)
-        if not (error <= bound).all():
-            worst = error.argmax()
-            yield f"{name}: {got[worst]:.7g} against {want[worst]:.7g}, bound {bound:.3g}"
+        row = compare(name, got, want, tolerance * largest([want]))
+        if not row.ok:
+            yield f"{name}: {row.got:.7g} against {row.want:.7g}, bound {row.bound:.3g}"

@@ -72,6 +72,19 @@ def test_one_wrong_element_fails(monkeypatch, driver, error):
     assert re.search(r"^    dst at \W1(, 1)+\W: got ", run.out, re.MULTILINE), run.out
 
 
+def test_a_zero_that_is_never_written_fails(monkeypatch):
+    def bind(self, src, dst):
+        def call():
+            np.copyto(dst, src, where=src > 0)
+            return {"dst": dst}
+
+        return call
+
+    monkeypatch.setattr(Primitive, "bind", bind)
+    run = benchdnn("--eltwise --alg=relu 4x9")
+    assert run.statuses == ["FAILED"] and "got nan, want 0 " in run.out
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -69,6 +69,14 @@ def test_a_peer_that_stays_out_is_asked_once(staged):
     assert (failures, row.notes, len(order)) == ([], ["torch stayed out: why"], race.ROUNDS + 2)
 
 
+def test_an_infinite_result_does_not_make_every_peer_agree(staged):
+    def turn(who, *_):
+        return Turn([1], {"y": np.array([1, np.inf if who == "pydnn" else 2])})
+
+    [failure], row, _ = staged(turn)
+    assert "y: 2 against inf" in failure and row.peers == {}
+
+
 def test_the_table(monkeypatch):
     monkeypatch.setattr("pydnn.codegen.runtime.peak.multiply_add_peak", lambda threads: 100.0)
     lines = table.render(ROWS).splitlines()
@@ -90,6 +98,14 @@ def test_the_repro_line_and_the_junit_name_of_a_race_name_its_peers(monkeypatch,
     [repro] = set(run.repros)
     assert "--peers=torch,onednn" in repro.split() and repro in (tmp_path / "out.xml").read_text()
     assert benchdnn(repro).repros == run.repros
+
+
+def test_the_perf_line_of_a_training_race_counts_both_passes(monkeypatch):
+    monkeypatch.setattr(Race, "run", lambda *_: ([0.5], []))
+    words = "--rnn --mode=F --prop=BWD_DW --perf-template=%ops%,%flops% --impl=ref"
+    forward = 2 * 2 * 4 * (4 + 4)
+    assert f"\n{2 * forward}," in benchdnn(f"{words} sic4").out
+    assert f"\n{3 * forward},{6 * forward}\n" in benchdnn(f"{words} --peers=torch sic4").out
 
 
 def test_a_missing_peer_gets_a_line_that_says_how_to_install_it(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 
 import pydnn
 from benchdnn.compare import judge
-from benchdnn.driver import UNSUPPORTED, Arrays, Call, Case, Entry, Skip, Verdict
+from benchdnn.driver import UNSUPPORTED, Arrays, Call, Case, Entry, Skip, Verdict, poisoned_outputs
 from pydnn.core.dtypes import Array
 from pydnn.rnn.kinds import Prop
 from pydnn.rnn.pd import RnnPrimitiveDesc
@@ -37,7 +37,7 @@ class ForwardCase(Case):
         self._forward = self._fwd_pd.create()
 
     def arguments(self) -> dict[str, Any]:
-        return self._inputs(self._fwd_pd) | _poisoned_outputs(self._fwd_pd)
+        return self._inputs(self._fwd_pd) | poisoned_outputs(self._fwd_pd)
 
     def bind(self, arguments: Mapping[str, Any]) -> Call:
         return self._forward.bind(**arguments)
@@ -92,7 +92,7 @@ class BackwardCase(ForwardCase):
         self._backward = self._bwd_pd.create()
 
     def arguments(self) -> dict[str, Any]:
-        arguments = self._backward_inputs(self._run_forward()) | _poisoned_outputs(self._bwd_pd)
+        arguments = self._backward_inputs(self._run_forward()) | poisoned_outputs(self._bwd_pd)
         for name in self._accumulated():
             arguments[name].fill(0)
         return arguments
@@ -104,7 +104,7 @@ class BackwardCase(ForwardCase):
         outputs, oracle = self._ask_oracle()
         self._skip_overflow(oracle.gradients)
         rows = oracle.check_outputs(outputs)
-        results = _poisoned_outputs(self._bwd_pd)
+        results = poisoned_outputs(self._bwd_pd)
         # A sum starts at about the size of what is added, so that neither hides the other.
         rng, starts = np.random.default_rng(0), {}
         for name in self._accumulated():
@@ -143,14 +143,6 @@ def race_inputs(data: Data) -> dict[str, Array]:
         name: array >> 1 if name in MATRICES and array.dtype == np.int8 else array
         for name, array in data.inputs.items()
     }
-
-
-def _poisoned_outputs(pd: RnnPrimitiveDesc) -> dict[str, Array]:
-    """Outputs that show an element which was not written. Any padding holds zeros."""
-    outputs = {name: pd.md(name).allocate() for name in pd.outputs if name != "workspace"}
-    for name, array in outputs.items():
-        array[...] = np.nan if pd.md(name).dtype.is_float else np.iinfo(array.dtype).max
-    return outputs
 
 
 def _verdict(rows: Iterable[Row], oracle: Oracle, outputs: Arrays) -> Verdict:
