@@ -73,6 +73,11 @@ def current_isa() -> Isa:
     return _forced or _best(os.environ.get("PYDNN_MAX_CPU_ISA", "").strip().lower() or _LEVELS[0])
 
 
+def portable_isa() -> Isa:
+    """For routines without vectors, which need not be compiled again for each geometry."""
+    return Isa(GENERIC, current_isa().target)
+
+
 @contextlib.contextmanager
 def forced(geometry: Geometry) -> Iterator[Isa]:
     """For tests: primitive descriptors made inside take this geometry, whatever the host."""

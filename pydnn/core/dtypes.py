@@ -1,13 +1,13 @@
 """Element types."""
 
 import builtins
-import functools
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.values import Choice, unknown
 
 Array: TypeAlias = NDArray[Any]
@@ -25,7 +25,7 @@ class DataType(Choice):
     s64 = "s64"
     bool = "bool"
 
-    @functools.cached_property
+    @lazy
     def numpy(self) -> np.dtype[Any]:
         if self is DataType.bf16:
             import ml_dtypes  # slow to import, and most programs never need it
@@ -33,7 +33,7 @@ class DataType(Choice):
             return np.dtype(ml_dtypes.bfloat16)
         return np.dtype(_NUMPY_NAMES[self])
 
-    @functools.cached_property
+    @lazy
     def size(self) -> int:
         """Bytes per element."""
         return 1 if self is DataType.bool else int(self.lstrip("bfsu")) // 8

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import ctypes
-import functools
 import math
 import mmap
 import string
@@ -17,6 +16,7 @@ import numpy as np
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.values import integer, sequence
 
 PAGE = 4096
@@ -117,12 +117,12 @@ class MemoryDesc:
     def plain(self) -> "MemoryDesc":
         return self if self.layout is None else self.replace(layout=None)
 
-    @functools.cached_property
+    @lazy
     def size(self) -> int:
         """The number of elements, padding aside."""
         return math.prod(self.dims)
 
-    @functools.cached_property
+    @lazy
     def is_dense(self) -> bool:
         """Whether this is C order without padding."""
         return self.strides == _strides_of_tag(self.dims, "any")

@@ -1,6 +1,5 @@
 """A primitive's tensors, and the checks that every argument passes before any kernel sees it."""
 
-import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.memory import (
     PAGE,
     MemoryDesc,
@@ -60,7 +60,7 @@ class Slot:
             return aligned_zeros(self.md.size, self.md.dtype.numpy, PAGE)
         return self.md.allocate()
 
-    @functools.cached_property
+    @lazy
     def stand_in(self) -> Array:
         """The values of an omitted input: one row, which kernels can read without a copy."""
         row = np.full(self.md.dims[-1:], self.neutral or 0, self.md.dtype.numpy)

@@ -31,7 +31,7 @@ class JitFixed(JitImplementation[Run]):
         w, u = (Panels(self.isa, WidenedInt8(), depth, padded, kind.gates) for depth in (F, H))
         if lanes not in cell.packed:
             cell.packed[lanes] = _packed(cell, w, u)
-        weights = planning.derived(lambda _: cell.packed[lanes])
+        weights = planning.resident(cell.packed[lanes])
         x, y = planning.tensor("x"), planning.tensor("y")
         arguments: dict[str, Any] = {
             "sizes": (run.T, F, H, w.vectors, run.reverse),
@@ -45,14 +45,14 @@ class JitFixed(JitImplementation[Run]):
             "gate": planning.constant(lookup_table(cell, "sigmoid")),
             "output": planning.constant(lookup_table(cell, cell.activation)),
             "starts": weights.plus(w.size + u.size),
-            **w.product(weights).arguments("w"),
-            **u.product(weights.plus(w.size)).arguments("u"),
+            "w": w.product(weights),
+            "u": u.product(weights.plus(w.size)),
         }
         for name in kind.states:
             state = planning.tensor(name)
             arguments[name] = state.address, state.strides[0]
 
-        def share(rows: range) -> list[Node]:
+        def task(rows: range) -> list[Node]:
             sizes = {"wide_x": 2 * round_up(F, lanes), "wide_h": 2 * round_up(H, lanes)}
             sizes |= dict.fromkeys("pq", 4 * w.vectors * lanes)
             height = min(len(rows), tile_rows(self.isa.geometry))
@@ -61,11 +61,11 @@ class JitFixed(JitImplementation[Run]):
                 for name, size in sizes.items()
             }
             call = sequences(self.isa, kind, run.with_lengths)
-            return [call(rows=(rows.start, rows.stop), **arguments, **scratch)]
+            return [call(arguments, rows=(rows.start, rows.stop), **scratch)]
 
         work = run.T * run.N * (cell.w.size + cell.u.size)
         threads = max(1, min(planning.threads, work // _PRODUCTS_PER_THREAD))
-        return parallel([share(rows) for rows in split(run.N, threads)])
+        return parallel([task(rows) for rows in split(run.N, threads)])
 
 
 def lookup_table(cell: Parameters, activation: str) -> Array:

@@ -1,7 +1,6 @@
 """The generated kernel: both products on the GEMM tile, then the cell in 32-bit lanes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import (
@@ -13,7 +12,6 @@ from pydnn.codegen.dsl import (
     Int,
     Pointer,
     Span,
-    Type,
     Value,
     cases,
     clamp,
@@ -25,21 +23,6 @@ from pydnn.codegen.dsl import (
 from pydnn.codegen.gemm import Tiles
 from pydnn.codegen.isa import Isa
 from pydnn.fixed.formats import Kind
-
-
-class _Rows(NamedTuple):
-    """A matrix whose rows lie `pitch` bytes apart."""
-
-    first: Pointer
-    pitch: Value
-
-    @classmethod
-    def read(cls, args: Arguments, name: str, element: Type) -> "_Rows":
-        buffer, offset, pitch = args.words(name, 3)
-        return cls(args.resolve(buffer, offset).view(element), pitch)
-
-    def row(self, index: Value) -> Pointer:
-        return self.first.plus_bytes(index * self.pitch)
 
 
 class _Cell:
@@ -72,15 +55,15 @@ def sequences(args: Arguments, isa: Isa, kind: Kind, with_lengths: bool) -> None
     the two rows of `starts`, are whole vectors in the order [vector of units][gate].
     """
     lanes, equations = isa.lanes, getattr(_Cell(args), kind)
-    T, F, H, vectors, reverse = args.words("sizes", 5)
-    first, stop = args.words("rows", 2)
-    x, y = (_Rows.read(args, name, I8) for name in "xy")
-    x_step, y_step = args.words("steps", 2)
-    states = [_Rows.read(args, name, I8 if kind is Kind.simple else I16) for name in kind.states]
+    T, F, H, vectors, reverse = args.integers("sizes", 5)
+    first, stop = args.integers("rows", 2)
+    x, y = (args.matrix(name, I8) for name in "xy")
+    x_step, y_step = args.integers("steps", 2)
+    states = [args.matrix(name, I8 if kind is Kind.simple else I16) for name in kind.states]
     lengths = args.pointer("lengths", I32) if with_lengths else None
-    operands = wide_x, wide_h = [_Rows.read(args, f"wide_{name}", I16) for name in "xh"]
-    sums = [_Rows.read(args, name, I32) for name in "pq"]
-    starts, shifts = args.pointer("starts", I32), [s.to(I32) for s in args.words("shifts", 2)]
+    operands = wide_x, wide_h = [args.matrix(f"wide_{name}", I16) for name in "xh"]
+    sums = [args.matrix(name, I32) for name in "pq"]
+    starts, shifts = args.pointer("starts", I32), [s.to(I32) for s in args.integers("shifts", 2)]
     products = [Tiles(args, isa, out.pitch, name) for name, out in zip("wu", sums, strict=True)]
     for tiles, operand in zip(products, operands, strict=True):
         tiles.space_rows(operand.pitch)

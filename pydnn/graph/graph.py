@@ -1,10 +1,10 @@
 """Graphs, and the walks that every pass is made of."""
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim, Size, substitute
 from pydnn.graph.node import Node, Type, apply
 
@@ -17,11 +17,11 @@ class Graph:
     labels: Mapping[Node, str] = field(default_factory=dict, compare=False, repr=False)
     """What the user calls some nodes, for profiles and listings. Rewriting carries them over."""
 
-    @functools.cached_property
+    @lazy
     def nodes(self) -> tuple[Node, ...]:
         return tuple(in_order(self.outputs))
 
-    @functools.cached_property
+    @lazy
     def users(self) -> Mapping[Node, Sequence[Node]]:
         return users_of(self.nodes)
 

@@ -4,7 +4,6 @@ Nodes never change, and equal ones are one object. So `==` and `hash` cost nothi
 subexpression cannot exist twice.
 """
 
-import functools
 import hashlib
 import math
 import weakref
@@ -18,6 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from pydnn.codegen.dsl.values import Value
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim, equal
 
 Shape: TypeAlias = tuple[Dim, ...]
@@ -96,7 +96,7 @@ class Node:
     def size(self) -> Dim:
         return volume(self.shape)
 
-    @functools.cached_property
+    @lazy
     def number(self) -> float | None:
         """What every element is, if the node is one constant, broadcast."""
         if self.op == "constant" and self.size == 1:

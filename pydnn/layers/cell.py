@@ -9,6 +9,7 @@ import numpy as np
 from pydnn.core.attr import Attr, as_attr
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.memory import as_array
 from pydnn.core.reorder import dequantize, reorder
 from pydnn.core.values import sequence
@@ -165,7 +166,7 @@ class Cell:
         arguments: dict[str, Any] = {**self.options, **self._weights}
         return functools.partial(Cell, **arguments), ()
 
-    @functools.cached_property
+    @lazy
     def _engine(self) -> Engine:
         return Engine(self._desc, self._attr, [self._weights])
 

@@ -1,6 +1,5 @@
 """The three ways to wire cells: one over time, two against each other, and layer upon layer."""
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import islice, pairwise
 from typing import Any, Self
@@ -9,6 +8,7 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.values import flag, sequence, unknown
 from pydnn.layers.cell import shared_engine
 from pydnn.layers.engine import Engine
@@ -118,7 +118,7 @@ class Bidirectional(Layer):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_engine"}
 
-    @functools.cached_property
+    @lazy
     def _engine(self) -> Engine | None:
         return shared_engine(*self.cells)
 

@@ -1,12 +1,12 @@
 """The RNN descriptor: what to compute. Everything that can be wrong with that is refused here."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.memory import MemoryDesc
 from pydnn.core.values import flag, integer, positive, real, sequence, unknown
 from pydnn.rnn.activations import Activation
@@ -160,7 +160,7 @@ class RnnDesc:
         """The tensors that are present, in order."""
         return {name: md for name in NAMES if (md := getattr(self, name)) is not None}
 
-    @functools.cached_property
+    @lazy
     def sizes(self) -> Sizes:
         T, MB, SLC = self.src_layer.dims
         L, _, SIC, _, DHC = self.weights_iter.dims
@@ -183,7 +183,7 @@ class RnnDesc:
         md = self.src_iter_c or self.dst_iter_c
         return md.dtype if md else self.real_dtype
 
-    @functools.cached_property
+    @lazy
     def functions(self) -> tuple[Activation, ...]:
         """The activation of each gate, and after them the one that LSTM applies to c."""
         if self.linear_scales is not None:

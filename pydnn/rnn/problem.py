@@ -1,6 +1,5 @@
 """An RNN problem: all that an implementation is told, and the tensors that it will be given."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from pydnn.core.attr import Attr
 from pydnn.core.errors import Unimplemented
+from pydnn.core.lazy import lazy
 from pydnn.core.memory import MemoryDesc, Scaling
 from pydnn.core.reorder import quantize, scale_array, scales_of
 from pydnn.core.signature import Slot
@@ -51,7 +51,7 @@ class RnnProblem:
     def is_training(self) -> bool:
         return self.prop is not Prop.forward_inference
 
-    @functools.cached_property
+    @lazy
     def ws_layout(self) -> WorkspaceLayout:
         return WorkspaceLayout.of(self.desc, self.is_training)
 

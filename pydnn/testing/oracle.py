@@ -1,11 +1,11 @@
 """The oracle: the reference in float64 for any descriptor, and the comparisons with it."""
 
-import functools
 from collections.abc import Mapping
 
 import numpy as np
 
 from pydnn.core.dtypes import Array, DataType
+from pydnn.core.lazy import lazy
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.kinds import Direction
 from pydnn.rnn.ref import grid
@@ -114,7 +114,7 @@ class Oracle:
         """For the gate math of an 8-bit problem, whose terms are as large as 128 codes."""
         return tolerance(DataType.f32, 0, max(size, 128 / self.data.attr.data_scale))
 
-    @functools.cached_property
+    @lazy
     def _cost_of_ties(self) -> float:
         """How far rounding the other way at every near tie moves any 8-bit state or output.
 

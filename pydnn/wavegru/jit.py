@@ -8,7 +8,7 @@ from pydnn.codegen.dsl import Address
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.runtime import JitImplementation, Node, Planning, parallel
 from pydnn.core.arithmetic import split
-from pydnn.core.dtypes import Array
+from pydnn.core.lazy import lazy
 from pydnn.core.signature import Slot
 from pydnn.wavegru import kernels
 from pydnn.wavegru.packing import PackedMatrix, pack
@@ -34,11 +34,11 @@ class JitGates(JitImplementation[Gates]):
             arguments |= {slot.name: tensor.address, f"{slot.name}_pitch": tensor.strides[0]}
         lanes = GATE_VECTORS * self.isa.lanes if h.strides[0] == problem.dtype.size else 1
         update = kernels.gates(self.isa, lanes, problem.ar_inputs, problem.split, problem.is_fixed)
-        return [update(**arguments)]
+        return [update(arguments)]
 
 
 class JitProduct(JitImplementation[Product]):
-    @functools.cached_property
+    @lazy
     def packed(self) -> PackedMatrix:
         return pack(self.problem, self.isa.lanes)
 
@@ -58,7 +58,7 @@ class PlannedProduct:
     ) -> None:
         self._call = functools.partial(
             kernels.product(isa, packed.form, packed.relu),
-            values=resident(planning, packed.values),
+            values=planning.resident(packed.values),
             starts=planning.constant(packed.starts),
             columns=planning.constant(packed.columns),
             bias=planning.constant(packed.bias), bias_pitch=0, bias_steps=1, ahead=0,
@@ -75,8 +75,3 @@ class PlannedProduct:
 def shares(planning: Planning, count: int, weights: int) -> list[range]:
     """Divide `count` items, which have this many weights in all, among threads."""
     return split(count, max(1, min(planning.threads, weights // _WEIGHTS_PER_THREAD)))
-
-
-def resident(planning: Planning, weights: Array) -> Address:
-    """Unlike a constant, these are not copied: all programs share them, in the cache too."""
-    return planning.derived(lambda _: weights)

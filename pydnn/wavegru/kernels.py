@@ -94,7 +94,7 @@ def product(args: Arguments, isa: Isa, form: Form, relu: bool) -> None:
     columns, src, dst = args.pointer("columns", I32), *map(args.pointer, ("src", "dst"), (F32, F32))
     frame = (args.step + args.integer("ahead")) // args.integer("bias_steps")
     bias = args.pointer("bias", F32).plus_bytes(frame * args.integer("bias_pitch"))
-    (first, stop, backwards), rows = args.words("groups", 3), args.integer("rows")
+    (first, stop, backwards), rows = args.integers("groups", 3), args.integer("rows")
     lanes, sums = min(form.height, isa.lanes), Pointer.on_stack(F32, form.height)
 
     with loop(first, stop) as group:
@@ -152,7 +152,7 @@ def draw(args: Arguments, isa: Isa) -> None:
     `logits` is [components, padded bands], and is used up. `heads` is [padded bands, components,
     mean and scale, width], and `hidden` [width] is whole vectors, with a 1 to meet the bias.
     """
-    bands, padded, components, width = args.words("sizes", 4)
+    bands, padded, components, width = args.integers("sizes", 4)
     logits, heads, hidden, feedback = (
         args.pointer(name, F32) for name in ("logits", "heads", "hidden", "feedback")
     )

@@ -21,7 +21,7 @@ from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros
 from pydnn.core.signature import Slot
 from pydnn.wavegru import kernels
-from pydnn.wavegru.jit import GATE_VECTORS, PlannedProduct, resident, shares
+from pydnn.wavegru.jit import GATE_VECTORS, PlannedProduct, shares
 from pydnn.wavegru.matrix import Matrix
 from pydnn.wavegru.packing import PackedMatrix, pack
 from pydnn.wavegru.problems import Generation, Model, Product
@@ -89,7 +89,7 @@ class JitGeneration(JitImplementation[Generation]):
         ]
         draw = functools.partial(
             kernels.draw(isa), sizes=(model.bands, padded_bands, components, width),
-            logits=logits, heads=resident(planning, packed.means_and_scales), hidden=hidden,
+            logits=logits, heads=planning.resident(packed.means_and_scales), hidden=hidden,
             uniforms=planning.tensor("uniforms", tag="abc").address,
             samples=planning.tensor("samples", tag="ab").address, feedback=feedback,
         )  # fmt: skip

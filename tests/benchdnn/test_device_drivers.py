@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pydnn.codegen.runtime.executor import Frame
+from pydnn.codegen.runtime import NativeExecutor
 from tests.support.command import assert_refused, benchdnn
 
 SMOKE_PROBLEMS = {"fixed": 38, "gates": 36, "sparse": 48, "wavegru": 3}
@@ -15,14 +15,14 @@ def plant(monkeypatch):
     """`plant(name, index, error)` has generated code leave one element of an output wrong."""
 
     def planting(name, index, error):
-        run = Frame.run
+        run = NativeExecutor.run
 
         def faulty(self, tensors, *rest):
             run(self, tensors, *rest)
             if tensors[name].size:
                 tensors[name].flat[index] += error
 
-        monkeypatch.setattr(Frame, "run", faulty)
+        monkeypatch.setattr(NativeExecutor, "run", faulty)
 
     return planting
 

@@ -38,7 +38,7 @@ def test_nested_repeats_stop_at_the_limit(backwards):
     log = np.zeros(20, "i")
 
     def program(at, planning):
-        steps = Repeat([note_step(current_isa())(**at)], 4, limit=10, backwards=backwards)
+        steps = Repeat([note_step(current_isa())(at)], 4, limit=10, backwards=backwards)
         return [Repeat([steps], 3, 4, backwards=backwards)]
 
     run(program, log=log)
@@ -49,7 +49,7 @@ def test_a_repeat_looks_ahead_up_to_the_limit():
     log = np.zeros(20, "i")
 
     def program(at, planning):
-        return [Repeat([Repeat([note_step(current_isa())(**at)], 2, limit=9, ahead=4)], 4, 4)]
+        return [Repeat([Repeat([note_step(current_isa())(at)], 2, limit=9, ahead=4)], 4, 4)]
 
     run(program, log=log)
     assert log[1 : 1 + log[0]].tolist() == [4, 5, 8]
@@ -64,8 +64,8 @@ def test_each_share_runs_once_and_all_meet(threads, shares):
 
     def program(at, planning):
         code = take_neighbour(current_isa())
-        calls = [[code(**at, share=share, shares=shares)] for share in range(shares)]
-        return [Repeat([Parallel(calls), note_step(current_isa())(**at)], steps)]
+        calls = [[code(at, share=share, shares=shares)] for share in range(shares)]
+        return [Repeat([Parallel(calls), note_step(current_isa())(at)], steps)]
 
     run(program, rows=rows, log=log)
     np.testing.assert_array_equal(rows[0], want)

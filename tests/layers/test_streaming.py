@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pydnn
-from pydnn.codegen.runtime import executor
+from pydnn.codegen.runtime import plans as module
 from pydnn.core.primitive import Primitive
 from pydnn.layers import Bidirectional, Rnn, Stack, engine
 from pydnn.layers.engine import CACHED_PRIMITIVES
@@ -158,11 +158,11 @@ def test_cutting_and_padding_a_sequence_changes_nothing(kind, T, monkeypatch):
 
 @pytest.mark.parametrize("directions", [1, 2])
 def test_many_lengths_need_few_plans(directions, monkeypatch):
-    rng, plans, plan = np.random.default_rng(0), [], executor.Plan
+    rng, plans, plan = np.random.default_rng(0), [], module.Plan
     cell, x = random_cell(rng, "gru", 3, 5), normal(rng, 300, 1, 3)
     layer = Rnn(cell) if directions == 1 else Bidirectional(cell, cell)
     layer(x)
-    monkeypatch.setattr(executor, "Plan", lambda *args: plans.append(None) or plan(*args))
+    monkeypatch.setattr(module, "Plan", lambda *args: plans.append(None) or plan(*args))
     for T in range(33, 300):
         assert len(layer(x[:T])) == T
     assert 0 < len(plans) <= 40

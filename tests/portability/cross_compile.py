@@ -15,9 +15,7 @@ import llvmlite.binding as llvm
 import benchdnn
 from benchdnn.cli import main as run_benchdnn
 from pydnn.codegen.compile import compiler
-from pydnn.codegen.isa import current_isa
 from pydnn.codegen.runtime.peak import multiply_add_peak
-from pydnn.codegen.runtime.walker import join_in
 from tests.support.targets import ISAS
 
 TARGETS = ("neon", "sse2")
@@ -51,20 +49,19 @@ def run_every_primitive():
             status = run_benchdnn(["--mode=R", *words])
         assert status == 0 and " skipped:0 " in output.getvalue(), output.getvalue()
     multiply_add_peak(threads=2)
-    join_in(current_isa())  # for PyTorch's threads
 
 
 def kernels_made_by(action):
     """Each kernel, with the function that it specializes."""
     module = importlib.import_module("pydnn.codegen.compile.kernels")
-    specialized, made = module._specialized, {}
+    specialized, made = module._first_like, {}
 
-    def record(emit, *specialization):
-        kernel = specialized(emit, *specialization)
-        made[kernel] = f"{emit.__module__}.{emit.__name__}"
+    def record(like):
+        kernel = specialized(like)
+        made[kernel] = f"{kernel._emit.__module__}.{kernel._emit.__name__}"
         return kernel
 
-    module._specialized = record
+    module._first_like = record
     action()
     return made
 

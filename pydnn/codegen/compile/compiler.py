@@ -1,20 +1,14 @@
-"""IR to object code, and object code to addresses. With `isa`, the only user of llvmlite."""
+"""IR to object code, and object code to addresses. With `isa`, the only user of llvmlite.
+
+Callers hold the lock of `codegen.locks`.
+"""
 
 import ctypes
 import functools
 import itertools
-import os
-import threading
 from typing import Any
 
 from pydnn.codegen.isa import Target, host_target
-
-# Held across a fork, so that a child never inherits LLVM in the middle of someone else's call.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
 
 _library_numbers = itertools.count()
 
@@ -26,22 +20,21 @@ def llvm_version() -> str:
 
 
 def object_code(module: str, target: Target) -> bytes:
-    with lock, _prepared(module, target) as prepared:
+    with _prepared(module, target) as prepared:
         return _machine(target).emit_object(prepared)
 
 
 def assembly(module: str, target: Target) -> str:
-    with lock, _prepared(module, target) as prepared:
+    with _prepared(module, target) as prepared:
         return _machine(target).emit_assembly(prepared)
 
 
 def link(code: bytes, symbols: list[str]) -> Any:
     """Load object code. The result maps each symbol to its address, and keeps the code alive."""
-    with lock:
-        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol in symbols:
-            builder.export_symbol(symbol)
-        return builder.link(_linker(), f"pydnn{next(_library_numbers)}")
+    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return builder.link(_linker(), f"pydnn{next(_library_numbers)}")
 
 
 def make_immortal(thing: object) -> None:

@@ -7,22 +7,28 @@
 
     call = scale(isa, F32_FORMAT)(data=address, count=100)
 
-What follows `args` specializes the code, and must be hashable with a stable repr. Sizes, strides
-and addresses are read from `args` at run time, so one kernel serves every shape.
+What follows `args` specializes the code: frozen values, which count by their `structure`. Sizes,
+strides and addresses are read from `args` at run time, so one kernel serves every shape.
+
+On disk, a kernel's structure and the source that traces it lead to its parameters and to a digest
+of its IR, and that leads to its code. So a warm start traces nothing, and a kernel whose IR has
+been seen before compiles nothing.
 """
 
 import functools
 import hashlib
 import inspect
 import json
-import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from pydnn.codegen.compile import cache, compiler
+from pydnn.codegen.compile.structure import structure
 from pydnn.codegen.dsl import Arguments, function, ir
+from pydnn.codegen.dsl.arguments import Parameter
 from pydnn.codegen.isa import Isa
+from pydnn.codegen.locks import exclusively
 
 P = ParamSpec("P")
 
@@ -35,11 +41,13 @@ class Call(NamedTuple):
 
     kernel: "Kernel"
     arguments: Mapping[str, Any]
+    keywords: Collection[str] = ()
+    """The arguments that were passed by name, and so must be read."""
 
 
 class _Loaded(NamedTuple):
     library: Any
-    schema: list[tuple[str, int]]
+    parameters: list[Parameter]
 
 
 class Kernel:
@@ -49,53 +57,75 @@ class Kernel:
         self, emit: Callable[..., Arguments | None], isa: Isa, spec: tuple[Any, ...]
     ) -> None:
         self._emit, self.isa, self.spec = emit, isa, spec
-        self.name = f"{emit.__name__}_{isa.name}"
+        self.name = f"{emit.__name__.strip('<>')}_{isa.name}"
+        self._spec_digest = structure(spec)
+        self._loaded: _Loaded | None = None
 
-    def __call__(self, **arguments: Any) -> Call:
-        """Arguments that this specialization does not read are ignored."""
-        return Call(self, arguments)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._spec_digest)
+
+    def __call__(self, *records: Any, **keywords: Any) -> Call:
+        """A record, which is a NamedTuple or a mapping, gives an argument for each of its fields.
+
+        It may serve several kernels, and have fields that this one does not read. A keyword that
+        it does not read, a missing argument and a wrong type are errors when the plan is built.
+        """
+        arguments: dict[str, Any] = {}
+        for record in records:
+            arguments |= record if isinstance(record, Mapping) else record._asdict()
+        return Call(self, arguments | keywords, keywords.keys())
+
+    @property
+    def address(self) -> int:
+        """Valid while this object lives."""
+        return self.load().library[self.name]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return self.load().parameters
 
     def for_isa(self, isa: Isa) -> "Kernel":
         return Kernel(self._emit, isa, self.spec)
 
-    def trace(self) -> tuple[str, list[tuple[str, int]]]:
-        """The IR, and the name and number of words of each argument."""
+    def trace(self) -> tuple[str, list[Parameter]]:
+        """The IR, and what it reads from its arguments."""
         with ir.tracing(self.isa) as module:
             args = self._emit(self.name, self.isa, *self.spec)
-        declared = args.declared if args else {}
-        return str(module), [(name, len(words)) for name, words in declared.items()]
+        return str(module), args.parameters if args else []
 
     def assembly(self) -> str:
-        return compiler.assembly(self.trace()[0], self.isa.target)
+        return exclusively(lambda: compiler.assembly(self.trace()[0], self.isa.target))
 
-    def load(self) -> None:
+    def load(self) -> _Loaded:
         """Compile now, rather than on first use."""
-        _ = self._loaded
+        return self._loaded or exclusively(self._link)
 
-    @functools.cached_property
-    def address(self) -> int:
-        """Valid while this object lives."""
-        return self._loaded.library[self.name]
+    def _identity(self) -> tuple[object, ...]:
+        return self._emit, self.isa, self._spec_digest
 
-    def encode(self, arguments: Mapping[str, Any], words: list[int], used: "set[Kernel]") -> None:
-        """Append the argument block of a call, and note the kernels that it points to."""
-        for name, count in self._loaded.schema:
-            end = len(words) + count
-            _flatten(arguments[name], words, used)
-            if len(words) != end:
-                raise TypeError(f"{self.name}: {name} should have {count} words: {arguments[name]}")
+    def _link(self) -> _Loaded:
+        if self._loaded is None:
+            code, parameters = self._compiled()
+            self._loaded = _Loaded(compiler.link(code, [self.name]), parameters)
+        return self._loaded
 
-    @functools.cached_property
-    def _loaded(self) -> _Loaded:
-        source = Path(inspect.getfile(inspect.unwrap(self._emit)))
-        identity = self._emit.__module__, self._emit.__qualname__, self.isa, self.spec
-        key = f"{_source_digest(source.parent)} {compiler.llvm_version()} {identity!r}"
-        if (entry := cache.read(key)) is None:
-            module, schema = self.trace()
-            code = compiler.object_code(module, self.isa.target)
-            cache.write(key, entry := json.dumps(schema).encode() + b"\n" + code)
-        header, _, code = entry.partition(b"\n")
-        return _Loaded(compiler.link(code, [self.name]), json.loads(header))
+    def _compiled(self) -> tuple[bytes, list[Parameter]]:
+        body, llvm = inspect.unwrap(self._emit), compiler.llvm_version()
+        source = _source_digest(Path(inspect.getfile(body)))
+        key = structure((source, llvm, body, self.isa, self._spec_digest))
+        if entry := cache.read(key):
+            code_key, rows = json.loads(entry)
+            if code := cache.read(code_key):
+                return code, [Parameter(tuple(path), *rest) for path, *rest in rows]
+        module, parameters = self.trace()
+        code_key = structure((_file_digest(Path(compiler.__file__)), llvm, self.isa.target, module))
+        if not (code := cache.read(code_key)):
+            cache.write(code_key, code := compiler.object_code(module, self.isa.target))
+        cache.write(key, json.dumps([code_key, parameters]).encode())
+        return code, parameters
 
 
 def routine(
@@ -118,37 +148,25 @@ def kernel(
 
 
 def _family(emit: Callable[..., Arguments | None]) -> Callable[..., Kernel]:
-    return lambda isa, *spec: _specialized(emit, isa, spec)
+    return lambda isa, *spec: _first_like(Kernel(emit, isa, spec))
 
 
-_specialized = functools.lru_cache(_KERNELS_IN_MEMORY)(Kernel)
-
-
-def _flatten(argument: Any, words: list[int], used: set[Kernel]) -> None:
-    if type(argument) is int:
-        words.append(argument)
-    elif isinstance(argument, tuple):
-        for part in argument:
-            if type(part) is int:
-                words.append(part)
-            else:
-                _flatten(part, words, used)
-    elif isinstance(argument, float):
-        words.append(int.from_bytes(struct.pack("<f", argument), "little"))
-    elif isinstance(argument, Kernel):
-        used.add(argument)
-        words.append(argument.address)
-    else:
-        words.append(argument.__index__())
+@functools.lru_cache(_KERNELS_IN_MEMORY)
+def _first_like(kernel: Kernel) -> Kernel:
+    return kernel
 
 
 @functools.cache
 def _source_digest(home: Path) -> str:
-    """Of all that can shape a kernel: core, codegen, and the package that it belongs to."""
-    if home.is_relative_to(_PACKAGE) and home != _PACKAGE:
-        home = _PACKAGE / home.relative_to(_PACKAGE).parts[0]
-    digest = hashlib.sha256()
-    for package in dict.fromkeys([_PACKAGE / "core", _PACKAGE / "codegen", home]):
-        for path in sorted(package.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    """Of all that can shape a kernel: this package, and the kernel's own file."""
+    return structure(tuple(map(_file_digest, [home, *_package_files()])))
+
+
+@functools.cache
+def _package_files() -> list[Path]:
+    return sorted(_PACKAGE.rglob("*.py"))
+
+
+@functools.cache
+def _file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""

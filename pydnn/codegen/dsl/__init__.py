@@ -1,12 +1,14 @@
 """A tracing language for kernels: running Python emits LLVM IR."""
 
-from pydnn.codegen.dsl.arguments import NOWHERE, Address, Arguments, Count
+from pydnn.codegen.dsl.arguments import ENDLESS, NOWHERE, Address, Arguments, Count, Matrix, Pitched
 from pydnn.codegen.dsl.control import (
     Span,
     Variable,
+    address_of_function,
     call,
     cases,
     function,
+    leave,
     loop,
     spans,
     when,
@@ -15,7 +17,7 @@ from pydnn.codegen.dsl.control import (
 from pydnn.codegen.dsl.formats import ELEMENTS, F32_FORMAT, Format, Quantization
 from pydnn.codegen.dsl.functions import ROUNDER, exp, expm1, log, logistic, softplus, tanh
 from pydnn.codegen.dsl.pointers import Pointer
-from pydnn.codegen.dsl.processor import kernel_float_mode, pause, pinned
+from pydnn.codegen.dsl.processor import kernel_float_mode, microseconds, pause, pinned
 from pydnn.codegen.dsl.values import (
     BF16,
     BOOL,
@@ -54,6 +56,7 @@ __all__ = [
     "BF16",
     "BOOL",
     "ELEMENTS",
+    "ENDLESS",
     "F16",
     "F32",
     "F32_FORMAT",
@@ -73,13 +76,16 @@ __all__ = [
     "Count",
     "Format",
     "Int",
+    "Matrix",
     "Number",
+    "Pitched",
     "Pointer",
     "Quantization",
     "Span",
     "Type",
     "Value",
     "Variable",
+    "address_of_function",
     "as_value",
     "call",
     "cases",
@@ -96,10 +102,12 @@ __all__ = [
     "interleave",
     "intrinsic",
     "kernel_float_mode",
+    "leave",
     "log",
     "logistic",
     "loop",
     "maximum",
+    "microseconds",
     "minimum",
     "pause",
     "pinned",

@@ -1,25 +1,52 @@
-"""What a kernel is given, and how it reads that."""
+"""What a kernel is given, and how it reads that. Reading an argument declares its name and type.
+
+    in the kernel                   in the call
+    args.integer("n")               n=5, or a `Size`
+    args.integers("rows", 2)        rows=(0, n), an `Interval` or a `range`
+    args.real("scale")              scale=0.5
+    args.pointer("x", F32)          x=an `Address`
+    args.count("rows")              rows=a `Count`
+    args.matrix("y", F32)           y=a `Pitched`, or (address, pitch)
+    args.routine("tiles")           tiles=a `Kernel` that `routine` made
+    args.scope("x").integer("n")    x=a record with the field n: a NamedTuple or a mapping
+    args.scope("xs").pointer(1)     xs=a tuple
+
+Each is loaded once, on entry, wherever the kernel first reads it.
+"""
 
 import copy
-from typing import NamedTuple
+import enum
+from typing import NamedTuple, TypeAlias
 
 from pydnn.codegen.dsl import ir
-from pydnn.codegen.dsl.control import Variable, when
+from pydnn.codegen.dsl.control import Variable, leave, when
 from pydnn.codegen.dsl.pointers import Pointer
-from pydnn.codegen.dsl.values import F32, I64, Type, Value, minimum
+from pydnn.codegen.dsl.values import F32, I64, Int, Type, Value, minimum
+from pydnn.core.sizes import Dim
+
+Name: TypeAlias = str | int
+
+ENDLESS = 1 << 62
 
 
 class Address(NamedTuple):
     """A place that is known before the call is: some bytes into one of the call's buffers."""
 
     buffer: int
-    offset: int
+    offset: Dim
 
-    def plus(self, count: int) -> "Address":
+    def plus(self, count: Dim) -> "Address":
         return Address(self.buffer, self.offset + count)
 
 
 NOWHERE = Address(0, 0)
+
+
+class Pitched(NamedTuple):
+    """Rows that lie `pitch` bytes apart."""
+
+    address: Address
+    pitch: Dim
 
 
 class Count(NamedTuple):
@@ -28,57 +55,119 @@ class Count(NamedTuple):
     There are `steps` in all. Each has `each` items, unless `starts` holds their running total.
     """
 
-    each: int
-    span: int = 1
-    steps: int = 1 << 62
+    each: Dim
+    span: Dim = 1
+    steps: Dim = ENDLESS
     starts: Address = NOWHERE
 
 
+class Matrix(NamedTuple):
+    """A `Pitched`, as a kernel sees it."""
+
+    first: Pointer
+    pitch: Value
+
+    def row(self, index: Int) -> Pointer:
+        return self.first.plus_bytes(self.pitch * index)
+
+
+class Status(enum.IntEnum):
+    """The words of buffer 0, which say why a program has stopped."""
+
+    REASON = 0
+    """0 while it runs, `FAILED` or `PAUSED`."""
+    CODE = 1
+    VALUE = 2
+    PAUSED_AT = 3
+    RESUME_AT = 4
+    COUNTERS = 8
+    """And on: where each loop around a pause had got to, from the outermost."""
+    SIZE = 64
+
+
+FAILED, PAUSED = 1, 2
+
+
+class Parameter(NamedTuple):
+    path: tuple[Name, ...]
+    kind: str
+    """"integer", "real", "address" or "routine"."""
+    words: int
+
+
 class Arguments:
-    """A kernel's view of its call. Reading an argument declares it, and loads it once, on entry."""
+    """A kernel's view of its call."""
 
     def __init__(self, block: Value, buffers: Value, step: Value) -> None:
         with ir.at_entry():
             self._block, self._buffers = Pointer.at(block), Pointer.at(buffers)
         self.step = step
-        """The counter of the `Repeat` nodes around the call."""
-        self.declared: dict[str, list[Value]] = {}
-        self._prefix = ""
+        """The counter of the loops around the call."""
+        self._loaded: dict[tuple[Name, ...], tuple[Parameter, list[Value]]] = {}
+        self._path: tuple[Name, ...] = ()
 
-    def scope(self, prefix: str) -> "Arguments":
-        """The arguments whose names begin with `prefix`, by the rest of their names."""
+    @property
+    def parameters(self) -> list[Parameter]:
+        """All that has been read, in the order of its words."""
+        return [parameter for parameter, _ in self._loaded.values()]
+
+    def scope(self, name: Name) -> "Arguments":
+        """The fields of a record, or the items of a tuple."""
         scope = copy.copy(self)
-        scope._prefix += prefix
+        scope._path += (name,)
         return scope
 
-    def words(self, name: str, count: int) -> list[Value]:
-        """A tuple argument, flattened. An `Address` is two words: see `resolve`."""
-        if (name := self._prefix + name) not in self.declared:
-            first = sum(map(len, self.declared.values()))
-            with ir.at_entry():
-                self.declared[name] = [self._block[first + index] for index in range(count)]
-        return self.declared[name]
+    def integer(self, name: Name) -> Value:
+        return self.integers(name, 1)[0]
 
-    def integer(self, name: str) -> Value:
-        """An int, or the address of a `Kernel`."""
-        return self.words(name, 1)[0]
+    def integers(self, name: Name, count: int) -> list[Value]:
+        """Nested tuples are flattened."""
+        return self._words(name, "integer", count)
 
-    def real(self, name: str) -> Value:
-        """A float. Pass a `float`: an int would arrive as its bits."""
-        return self.integer(name).bits_as(F32).lane(0)
+    def real(self, name: Name) -> Value:
+        return self._words(name, "real", 1)[0].bits_as(F32).lane(0)
 
-    def pointer(self, name: str, element: Type = I64) -> Pointer:
+    def pointer(self, name: Name, element: Type = I64) -> Pointer:
+        buffer, offset = self._words(name, "address", 2)
         with ir.at_entry():
-            return self.resolve(*self.words(name, 2)).view(element)
+            return Pointer.at(self._buffers[buffer], element).plus_bytes(offset)
 
-    def resolve(self, buffer: Value, offset: Value) -> Pointer:
-        return Pointer.at(self._buffers[buffer]).plus_bytes(offset)
+    def is_given(self, name: Name) -> Value:
+        """Whether an address is other than `NOWHERE`."""
+        return ~self._words(name, "address", 2)[0].equals(NOWHERE.buffer)
 
-    def count(self, name: str) -> Value:
-        each, span, steps, buffer, offset = self.words(name, 5)
-        stop = minimum(self.step + span, steps)
-        items = Variable(each * (stop - self.step))
-        with when(buffer > 0):
-            starts = self.resolve(buffer, offset)
+    def routine(self, name: Name) -> Value:
+        """An address to `call`."""
+        (index,) = self._words(name, "routine", 1)
+        with ir.at_entry():
+            return self._buffers[index]
+
+    def matrix(self, name: Name, element: Type) -> Matrix:
+        return Matrix(self.scope(name).pointer(0, element), self.scope(name).integer(1))
+
+    def count(self, name: Name) -> Value:
+        count = self.scope(name)
+        stop = minimum(self.step + count.integer("span"), count.integer("steps"))
+        items = Variable(count.integer("each") * (stop - self.step))
+        with when(count.is_given("starts")):
+            starts = count.pointer("starts")
             items.value = starts[stop] - starts[self.step]
         return items.value
+
+    def fail(self, code: Int, value: Int = 0) -> None:
+        """Leave the kernel and end the program, whose `run` raises `KernelFailure(code, value)`."""
+        status = Pointer.at(self._buffers[NOWHERE.buffer])
+        with when((status + Status.REASON).replace(0, FAILED)):
+            status[Status.CODE], status[Status.VALUE] = code, value
+        leave()
+
+    def _words(self, name: Name, kind: str, count: int) -> list[Value]:
+        wanted = Parameter((*self._path, name), kind, count)
+        if wanted.path not in self._loaded:
+            first = sum(parameter.words for parameter in self.parameters)
+            with ir.at_entry():
+                self._loaded[wanted.path] = wanted, [self._block[first + n] for n in range(count)]
+        declared, words = self._loaded[wanted.path]
+        if declared != wanted:
+            raise TypeError(f"an argument is read both as {declared} and as {wanted}")
+        return words

@@ -110,12 +110,24 @@ def spans(
 
 
 @contextlib.contextmanager
-def function(name: str, parameters: int) -> Iterator[list[Value]]:
-    """Define a function of i64 parameters that returns nothing. It is never inlined."""
+def function(name: str, parameters: int, *, returns: bool = False) -> Iterator[list[Value]]:
+    """Define a function of i64 parameters. It is never inlined.
+
+    If it `returns`, that is an i64: what it gives to `leave`, and else 0.
+    """
     values = [Value(I64, f"%p{index}") for index in range(parameters)]
-    with ir.definition(f"void @{name}({', '.join(map(str, values))})"):
+    with ir.definition(f"{I64 if returns else 'void'} @{name}({', '.join(map(str, values))})"):
         yield values
-        ir.emit("ret void")
+        ir.emit(f"ret {as_value(0) if returns else 'void'}")
+
+
+def leave(result: Value | None = None) -> None:
+    """Return from the function."""
+    ir.emit(f"ret {'void' if result is None else result}\n{ir.new_label()}:")
+
+
+def address_of_function(name: str) -> Value:
+    return instruction(I64, f"ptrtoint ptr @{name} to i64")
 
 
 def call(callee: str | Value, *arguments: Int, result: Type = I64) -> Value:

@@ -9,6 +9,7 @@ from pydnn.codegen.dsl.values import I32, I64, Value, constant, instruction, int
 
 _X86_EXCEPTIONS_MASKED = 0x1F80
 _X86_DENORMALS_ARE_ZERO = 0x8040
+_X86_TICKS_PER_MICROSECOND = 2560  # within half of the nominal rate of nearly every processor
 _X86_VECTORS = {16: ("sse2", "xmm"), 32: ("avx2", "ymm"), 64: ("avx512f", "zmm")}
 _ARM_FLUSH_TO_ZERO = 1 << 24
 
@@ -19,6 +20,15 @@ def pause() -> None:
         _effect("llvm.x86.sse2.pause")
     elif ir.target().is_arm:
         _effect("llvm.aarch64.isb", constant(15, I32))
+
+
+def microseconds() -> Value:
+    """A rough clock that takes no system call. It stands still where the target has none."""
+    if ir.target().is_x86:
+        return intrinsic("llvm.readcyclecounter", I64) // _X86_TICKS_PER_MICROSECOND
+    if ir.target().is_arm:
+        return _arm_register("cntvct_el0") // (_arm_register("cntfrq_el0") // 1_000_000 | 1)
+    return constant(0)
 
 
 def pinned(vector: Value, register: int) -> Value:
@@ -58,6 +68,12 @@ def kernel_float_mode() -> Iterator[None]:
         _effect("llvm.aarch64.set.fpcr", mode)
     else:
         yield
+
+
+def _arm_register(name: str) -> Value:
+    read = "llvm.read_volatile_register.i64"
+    ir.declare(read, f"i64 @{read}(metadata)")
+    return instruction(I64, f'call i64 @{read}(metadata !{{!"{name}"}})')
 
 
 def _effect(name: str, operand: Value | Pointer | None = None) -> None:

@@ -14,7 +14,7 @@ MAX_BLOCK = 32
 def raw_product(args: Arguments, isa: Isa) -> None:
     """sums = operand · weights, for a range of vectors: see `Tiles.multiply_all`."""
     operand, pitch = args.pointer("operand"), args.integer("operand_pitch")
-    vectors, block = args.words("vectors", 2), args.integer("block")
+    vectors, block = args.integers("vectors", 2), args.integer("block")
     tiles = Tiles(args, isa, args.integer("sums_pitch"))
     tiles.multiply_all(operand, pitch, args.count("rows"), vectors, block, args.pointer("sums"))
 

@@ -149,11 +149,15 @@ class Panels:
 @kernel
 def _pack(args: Arguments, isa: Isa, precision: Precision, dtype: DataType) -> None:
     lanes, group, element = isa.lanes, precision.group, ELEMENTS[dtype]
-    buffer, offset, depth_stride, unit_stride, gate_stride = args.words("source", 5)
-    source = args.resolve(buffer, offset).view(element)
+    source, names = args.scope("source").pointer("address", element), Source._fields[1:]
+    depth_stride, unit_stride, gate_stride = map(args.scope("source").integer, names)
     panels, pitch = args.pointer("panels", ELEMENTS[precision.weights]), args.integer("pitch")
     column_sums = args.pointer("column_sums", I32)
-    depth, gates, (first, stop) = args.count("depth"), args.integer("gates"), args.words("units", 2)
+    depth, gates, (first, stop) = (
+        args.count("depth"),
+        args.integer("gates"),
+        args.integers("units", 2),
+    )
     row_size = panel_row_size(isa.geometry, precision)
     vectors = first * gates // lanes, (stop * gates + lanes - 1) // lanes
 

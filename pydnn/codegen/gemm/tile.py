@@ -77,7 +77,7 @@ class Product(NamedTuple):
     """For one row and one segment: `TICKET_SIZE` bytes that `Tiles.book_ride` has filled."""
 
     def arguments(self, name: str = "product") -> dict[str, object]:
-        return {name: (*self[:3], *self[4:]), f"{name}_depth": self.depth}
+        return {name: self}
 
 
 class Field(enum.IntEnum):
@@ -114,15 +114,15 @@ class Tiles:
         """The sums of successive rows will lie `sums_pitch` bytes apart."""
         self.max_rows = tile_rows(isa.geometry)
         self._sums_pitch, self._vector_size = sums_pitch, isa.lanes * F32.size
-        self._routine, buffer, offset, self.panel_pitch, segments, *places = args.words(name, 9)
-        offsets, rider = places[:2], places[2:]
-        self.weights = args.resolve(buffer, offset)
+        product = args.scope(name)
+        self._routine, self.weights = product.routine("tiles"), product.pointer("weights")
+        self.panel_pitch, segments = product.integer("panel_pitch"), product.integer("segments")
         self._block = block = Pointer.on_stack(I64, Field.ROWS + self.max_rows + 1)
         no_offset = block + (Field.ROWS + self.max_rows)
         no_offset[0] = 0
-        table = select(segments > 1, args.resolve(*offsets).address, no_offset.address)
-        block[Field.RIDER] = select(rider[0] > 0, args.resolve(*rider).address, 0)
-        block[Field.DEPTH] = args.count(f"{name}_depth")
+        table = select(segments > 1, product.pointer("offsets").address, no_offset.address)
+        block[Field.RIDER] = select(product.is_given("rider"), product.pointer("rider").address, 0)
+        block[Field.DEPTH] = product.count("depth")
         block[Field.SEGMENTS], block[Field.OFFSETS] = segments, table
         block[Field.PANEL_PITCH], block[Field.SUMS_PITCH] = self.panel_pitch, sums_pitch
 

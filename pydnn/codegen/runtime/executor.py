@@ -1,13 +1,11 @@
 """The base of every generated implementation: from checked tensors to one native call.
 
-An implementation only writes `program`. That runs once for each combination of strides and
+An implementation only writes `program`. That runs once for each class of sizes, strides and
 threads; a call then just fills in addresses.
 """
 
 import abc
-import ctypes
 import functools
-import struct
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -15,23 +13,97 @@ from typing import TypeAlias
 import numpy as np
 
 from pydnn.codegen.isa import current_isa
-from pydnn.codegen.runtime.openmp import OpenMp, lender
-from pydnn.codegen.runtime.planning import FIRST_TENSOR, Planning, byte_strides
-from pydnn.codegen.runtime.program import Node, Program
+from pydnn.codegen.runtime.planning import Planning
+from pydnn.codegen.runtime.plans import Plans, Program
+from pydnn.codegen.runtime.program import Node
 from pydnn.codegen.runtime.team import team
-from pydnn.codegen.runtime.walker import FrameField
+from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented
-from pydnn.core.memory import address_of, streaming_zeros
+from pydnn.core.memory import MemoryDesc, address_of
 from pydnn.core.primitive import Executor, Implementation, Problem
-from pydnn.core.settings import get_num_threads
 from pydnn.core.signature import Slot, Tensors
-
-_PLANS_PER_PRIMITIVE = 8
-_TENSORS_AT = (FrameField.BUFFERS + FIRST_TENSOR) * ctypes.sizeof(ctypes.c_size_t)
+from pydnn.core.sizes import Size, symbol
 
 Strides: TypeAlias = tuple[tuple[int, ...], ...]
+Builder: TypeAlias = Callable[[Planning], Sequence[Node]]
+
+_MOST_STRIDES = 8
+
+
+class TensorPlans:
+    """The plans of a program on named tensors, whose dims may be sizes in `symbols`.
+
+    Where they are, the strides are symbols too. Those of other tensors are part of a plan's key.
+    """
+
+    def __init__(
+        self, slots: Iterable[Slot], program: Builder, symbols: Sequence[str] = ()
+    ) -> None:
+        slots = list(slots)
+        self.names = tuple(slot.name for slot in slots)
+        varies = [any(isinstance(size, Size) for size in slot.md.dims) for slot in slots]
+        self._varying = [index for index, flag in enumerate(varies) if flag]
+        self._fixed = [index for index, flag in enumerate(varies) if not flag]
+        strides = {slots[index].name: _stride_names(slots[index]) for index in self._varying}
+        fixed = [slots[index] for index in self._fixed]
+
+        def build(planning: Planning, key: Strides) -> Sequence[Node]:
+            given = {slot.name: steps for slot, steps in zip(fixed, key, strict=True)}
+            for slot in slots:
+                name, md = slot.name, slot.md
+                steps = tuple(map(symbol, strides[name])) if name in strides else given[name]
+                planning.declare(name, md.dims, steps, md.dtype.numpy, slot.is_output)
+            return program(planning)
+
+        @functools.lru_cache(_MOST_STRIDES)
+        def canonical(key: Strides) -> Strides:
+            return tuple(map(_canonical, fixed, key))
+
+        self._canonical = canonical
+        self.plans = Plans(build, [*symbols, *(s for names in strides.values() for s in names)])
+
+    def find(self, sizes: tuple[int, ...], strides: Strides) -> Program:
+        """`strides` has those of each tensor in bytes, and () for packed weights."""
+        for index in self._varying:
+            sizes += strides[index]
+        return self.plans.find(sizes, self._canonical(tuple([strides[i] for i in self._fixed])))
+
+
+class NativeExecutor(Executor):
+    """`plans` at one value of their symbols."""
+
+    def __init__(self, plans: TensorPlans, sizes: tuple[int, ...] = ()) -> None:
+        self._plans, self._sizes, self._names = plans, sizes, plans.names
+        self._last: tuple[object, int, Program] | None = None
+
+    def run(self, tensors: Tensors) -> None:
+        program, launch = self._prepared(tensors)
+        program.launch(launch)
+
+    def bind(self, tensors: Tensors) -> Callable[[], None]:
+        threads, (program, launch) = allowed_threads(), self._prepared(tensors)
+
+        def call() -> None:
+            nonlocal threads, program, launch
+            if threads != allowed_threads():
+                threads, (program, launch) = allowed_threads(), self._prepared(tensors)
+            program.launch(launch)
+
+        return call
+
+    def _prepared(self, tensors: Tensors) -> tuple[Program, bytes]:
+        given, threads, last = (
+            [tensors[name] for name in self._names],
+            allowed_threads(),
+            self._last,
+        )
+        strides = [tensor.strides for tensor in given]
+        if last is None or last[0] != strides or last[1] != threads:
+            self._last = last = strides, threads, self._plans.find(self._sizes, tuple(strides))
+        addresses = [address_of(t) if type(t) is np.ndarray else t.address for t in given]
+        return last[2], last[2].pack(*addresses)
 
 
 class JitImplementation(Implementation[Problem]):
@@ -51,140 +123,46 @@ class JitImplementation(Implementation[Problem]):
     def slots(self) -> Iterable[Slot]:
         """The same slots that the primitive descriptor has."""
 
-    @abc.abstractmethod
-    def program(self, planning: Planning) -> Sequence[Node]: ...
+    def program(self, planning: Planning) -> Sequence[Node]:
+        """The nodes for exactly this problem's sizes."""
+        raise NotImplementedError
+
+    def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
+        """With the values of their symbols. To serve many sizes, override this and not `program`,
+        and give the same plans for all problems that differ only in those."""
+        return TensorPlans(self.slots(), self.program), ()
 
     def scratchpad_size(self) -> int:
         """In 4-byte elements, for packed weights and the present number of threads."""
-        strides = dict(zip(self._slots, self._usual_strides(), strict=True))
-        self.program(planning := Planning(self._slots, strides, get_num_threads()))
-        return ceil_div(planning.scratch_size, 4)
+        plans, sizes = self.plans()
+        return ceil_div(plans.find(sizes, self._usual_strides()).scratch_size, 4)
 
-    def create(self) -> "NativeExecutor":
-        executor = NativeExecutor(self._slots, self.program)
-        executor.plan(self._usual_strides(), get_num_threads())
-        return executor
-
-    @functools.cached_property
-    def _slots(self) -> dict[str, Slot]:
-        return {slot.name: slot for slot in self.slots()}
+    def create(self) -> NativeExecutor:
+        plans, sizes = self.plans()
+        plans.find(sizes, self._usual_strides())
+        return NativeExecutor(plans, sizes)
 
     def _usual_strides(self) -> Strides:
         return tuple(
-            () if slot.packed_for and self.layout(name) else byte_strides(slot.md)
-            for name, slot in self._slots.items()
+            () if slot.packed_for and self.layout(slot.name) else byte_strides(slot.md)
+            for slot in self.slots()
         )
 
 
-class Plan:
-    """A program with all that it needs to run. Any number of threads may run it at once."""
-
-    def __init__(
-        self, slots: Mapping[str, Slot], planning: Planning, nodes: Sequence[Node]
-    ) -> None:
-        self.program, self.constants = Program(nodes), planning.constants()
-        self.threads = min(planning.threads, self.program.width)
-        self.is_brief = planning.is_brief
-        self.scratch_size, self.derivations = planning.scratch_size, planning.derivations
-        self.staged = [(slots[name], md) for name, md in planning.staged.items()]
-        self.names = tuple(slots)
-        self.spare_frames: list[Frame] = []
+def run_once(program: Builder, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+    """Plan and run a program on some arrays, such as one that packs weights."""
+    arrays = {**inputs, **outputs}
+    slots = [Slot(name, MemoryDesc.of(name, a), name in outputs) for name, a in arrays.items()]
+    NativeExecutor(TensorPlans(slots, program)).run(arrays)
 
 
-class Frame:
-    """The memory of one running call: its scratch, and the table of its buffers' addresses."""
-
-    def __init__(self, plan: Plan) -> None:
-        # Not the plan itself, which holds its spare frames: without a cycle, both go at once.
-        self._program, self._constants, self._threads = plan.program, plan.constants, plan.threads
-        self._names, self._derivations = plan.names, plan.derivations
-        self._team, self._is_worth_lending = team(), plan.threads > 1 and not plan.is_brief
-        self._scratch = streaming_zeros(plan.scratch_size)
-        self._staging = {slot.name: (md.allocate(), slot.is_output) for slot, md in plan.staged}
-        self._end = FrameField.BUFFERS + FIRST_TENSOR + len(plan.names)
-        self._words = (ctypes.c_size_t * (self._end + len(plan.derivations)))(
-            self._team.address,
-            address_of(plan.program.words),
-            plan.threads,
-            plan.is_brief,
-            address_of(plan.constants),
-            address_of(self._scratch),
-        )
-        self._start = functools.partial(self._team.run, ctypes.byref(self._words))
-        self._table = struct.Struct(f"{len(plan.names)}N")
-
-    def point_at(self, tensors: Tensors) -> None:
-        if self._staging:
-            tensors = tensors | {name: copy for name, (copy, _) in self._staging.items()}
-        addresses = [
-            address_of(tensor) if type(tensor := tensors[name]) is np.ndarray else tensor.address
-            for name in self._names
-        ]
-        self._table.pack_into(self._words, _TENSORS_AT, *addresses)
-
-    def run(self, tensors: Tensors, openmp: OpenMp | None = None) -> None:
-        """Run on the tensors last pointed at."""
-        start = self._start
-        if openmp and self._is_worth_lending and openmp.can_lend(self._threads):
-            start = functools.partial(openmp.run, ctypes.addressof(self._words), self._threads)
-        elif self._threads > self._team.size:
-            self._team.grow(self._threads)
-        if not (self._staging or self._derivations):
-            start()
-            return
-        for name, (copy, _) in self._staging.items():
-            copy[...] = tensors[name]
-        derived: list[Array] = [derive(tensors) for derive in self._derivations]
-        self._words[self._end :] = [address_of(array) for array in derived]
-        start()
-        for name, (copy, is_output) in self._staging.items():
-            if is_output:
-                tensors[name][...] = copy
+def byte_strides(md: MemoryDesc) -> tuple[int, ...]:
+    size = md.dtype.size
+    return tuple([step * size for step in md.strides])
 
 
-class NativeExecutor(Executor):
-    def __init__(
-        self, slots: Mapping[str, Slot], program: Callable[[Planning], Sequence[Node]]
-    ) -> None:
-        @functools.lru_cache(_PLANS_PER_PRIMITIVE)
-        def new_plan(strides: Strides, threads: int) -> Plan:
-            planning = Planning(slots, dict(zip(slots, strides, strict=True)), threads)
-            return Plan(slots, planning, program(planning))
-
-        @functools.lru_cache(_PLANS_PER_PRIMITIVE)
-        def plan(strides: Strides, threads: int) -> Plan:
-            return new_plan(tuple(map(_canonical, slots.values(), strides)), threads)
-
-        self.plan, self._names = plan, tuple(slots)
-
-    def run(self, tensors: Tensors) -> None:
-        plan = self.plan(self._strides(tensors), get_num_threads())
-        try:
-            frame = plan.spare_frames.pop()
-        except IndexError:
-            frame = Frame(plan)
-        frame.point_at(tensors)
-        frame.run(tensors, lender.get())
-        plan.spare_frames.append(frame)
-
-    def bind(self, tensors: Tensors) -> Callable[[], None]:
-        def prepare(threads: int) -> tuple[int, Frame]:
-            frame = Frame(self.plan(self._strides(tensors), threads))
-            frame.point_at(tensors)
-            return threads, frame
-
-        prepared = prepare(get_num_threads())
-
-        def call() -> None:
-            nonlocal prepared
-            if prepared[0] != get_num_threads():
-                prepared = prepare(get_num_threads())
-            prepared[1].run(tensors)
-
-        return call
-
-    def _strides(self, tensors: Tensors) -> Strides:
-        return tuple([tensors[name].strides for name in self._names])
+def _stride_names(slot: Slot) -> list[str]:
+    return [f"{slot.name}.strides[{axis}]" for axis in range(len(slot.md.dims))]
 
 
 def _canonical(slot: Slot, strides: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,30 +8,26 @@ import contextlib
 import contextvars
 import ctypes
 import os
+import threading
 from collections.abc import Iterator
 
-import numpy as np
-
-from pydnn.codegen.isa import GENERIC, Isa, host_target
-from pydnn.codegen.runtime.team import address_of_function, team
-from pydnn.codegen.runtime.walker import SeatField, TeamField, join_in
-from pydnn.core.memory import address_of, aligned_zeros
+from pydnn.codegen.runtime.team import address_of_c_function, new_team_words
+from pydnn.codegen.runtime.workers import TeamField
+from pydnn.core.memory import address_of
 
 
 class OpenMp:
     """The runtime that a library is linked to. GNU's, LLVM's and Intel's all have these names."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        word, count = ctypes.c_size_t, ctypes.c_uint
-        self._parallel = ctypes.CFUNCTYPE(None, word, word, count, count)(
-            ("GOMP_parallel", library)
-        )
-        self._thread_number = address_of_function(library.omp_get_thread_num)
+        self._fork = address_of_c_function(library.GOMP_parallel)
+        self._thread_number = address_of_c_function(library.omp_get_thread_num)
         self._max_threads, self._process = library.omp_get_max_threads, os.getpid()
+        self._own = threading.local()  # OpenMP gives each calling thread a team of its own
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """This thread's calls of `execute` may use the runtime meanwhile."""
+        """This thread's calls may use the runtime meanwhile."""
         token = lender.set(self)
         try:
             yield
@@ -42,13 +38,15 @@ class OpenMp:
         """After a fork, GNU's runtime would wait for threads that are gone."""
         return threads <= self._max_threads() and os.getpid() == self._process
 
-    def run(self, frame: int, threads: int) -> None:
-        words = aligned_zeros(TeamField.SIZE + threads * SeatField.SIZE, np.int64)
-        words[TeamField.YIELD] = team().yield_address
-        words[TeamField.FRAME], words[TeamField.THREAD_NUMBER] = frame, self._thread_number
-        code = join_in(Isa(GENERIC, host_target()))
-        # All its threads, even if some find no seat: asking for fewer would end the others.
-        self._parallel(code.address, address_of(words), 0, 0)
+    def team(self, threads: int) -> int:
+        """The address of a team of exactly so many of its threads."""
+        teams = vars(self._own)
+        if (key := str(threads)) not in teams:
+            words = new_team_words(threads)
+            words[TeamField.WORKERS] = threads - 1
+            words[TeamField.FORK], words[TeamField.THREAD_NUMBER] = self._fork, self._thread_number
+            teams[key] = words
+        return address_of(teams[key])
 
 
 lender = contextvars.ContextVar[OpenMp | None]("lender", default=None)

@@ -7,8 +7,8 @@ import numpy as np
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import F32, Arguments, Variable, fma, loop
 from pydnn.codegen.isa import Isa, current_isa
-from pydnn.codegen.runtime.executor import Frame, Plan
 from pydnn.codegen.runtime.planning import Planning
+from pydnn.codegen.runtime.plans import Plan
 from pydnn.codegen.runtime.program import parallel
 
 _CHAINS = 12
@@ -29,15 +29,16 @@ def _multiply_adds(args: Arguments, isa: Isa) -> None:
 
 def multiply_add_peak(threads: int) -> float:
     """GFLOP/s in f32, from registers alone: the best of several short trials."""
-    isa, planning = current_isa(), Planning({}, {}, threads)
+    isa, planning = current_isa(), Planning(threads)
     start = planning.constant(np.full(_CHAINS + 1, 0.5, np.float32))
-    shares = [
+    tasks = [
         [_multiply_adds(isa)(start=start, turns=_TURNS, result=planning.scratch(4 * isa.lanes))]
         for _ in range(threads)
     ]
-    frame, seconds = Frame(Plan({}, planning, parallel(shares))), []
+    program, seconds = Plan(planning, parallel(tasks)).at(()), []
+    assert program
     for _ in range(_TRIALS):
         began = time.perf_counter()
-        frame.run({})
+        program.run()
         seconds.append(time.perf_counter() - began)
     return 2 * isa.lanes * _CHAINS * _TURNS * threads / min(seconds) / 1e9

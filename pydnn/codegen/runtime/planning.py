@@ -1,115 +1,131 @@
-"""What a generated implementation may ask for while it lays out the program of a call."""
+"""What a builder may ask for while it lays out the program of a call."""
 
-import string
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from pydnn.codegen.dsl import Address
-from pydnn.core.arithmetic import ceil_div, round_up
+from pydnn.codegen.compile import Kernel
+from pydnn.codegen.dsl import ENDLESS, Address
+from pydnn.codegen.isa import portable_isa
+from pydnn.codegen.runtime.layout import FIRST_TENSOR, SCRATCH, VARYING_SCRATCH
+from pydnn.codegen.runtime.program import Node
+from pydnn.codegen.runtime.tensors import Tensor, copy_elements, dense_strides
+from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
-from pydnn.core.memory import CACHE_LINE, MemoryDesc, aligned_zeros
-from pydnn.core.signature import Slot, Tensors
-
-# The buffers of a call, by number. After these come the tensors, and then what is derived.
-CONSTANTS, SCRATCH, FIRST_TENSOR = 0, 1, 2
-
-
-class Tensor(NamedTuple):
-    """Where an argument will be. Strides count bytes; packed weights have none."""
-
-    address: Address
-    strides: tuple[int, ...]
-
-    @property
-    def is_packed(self) -> bool:
-        return not self.strides
-
-    def at(self, *index: int) -> Address:
-        """The address of an element, or of the first one that has these leading indices."""
-        return self.address.plus(
-            sum(i * step for i, step in zip(index, self.strides, strict=False))
-        )
-
-
-def row_pitch(size: int) -> int:
-    """Bytes per row: whole cache lines, and an odd number of them, so that the rows of a tile fall
-    into different cache sets."""
-    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
+from pydnn.core.memory import CACHE_LINE, address_of, aligned_zeros
+from pydnn.core.sizes import Dim, Size, equal
 
 
 class Planning:
-    """The facts of one call that a program may depend on: threads and strides, never values."""
+    """The facts of a call that a program may depend on, and the memory that it has asked for."""
 
-    def __init__(
-        self, slots: Mapping[str, Slot], strides: Mapping[str, tuple[int, ...]], threads: int
-    ) -> None:
+    def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.is_brief = False
-        """Set this if the call is worth sharing only with workers that are awake."""
-        self._slots, self._strides = slots, strides
-        self._numbers = {name: number for number, name in enumerate(slots, FIRST_TENSOR)}
-        self._constants = bytearray()
-        self._known_constants: dict[bytes, Address] = {}
-        self.scratch_size = 0
-        self.staged: dict[str, MemoryDesc] = {}
-        self.derivations: list[Callable[[Tensors], Array]] = []
+        self.cycles: Dim = ENDLESS
+        """Set this to about what the call takes on one thread. A brief one wakes no worker."""
+        self.result: Any = None
+        """Set this to anything that callers want to find again as `Program.result`."""
+        self.shapes: list[Sequence[Dim]] = []
+        """Append those that callers need before a run. `Program.shapes` has their values."""
+        self.prologue: list[Node] = []
+        self.epilogue: list[Node] = []
+        """These two run before and after the builder's nodes."""
+        self.scratch_sizes: dict[int, Dim] = {SCRATCH: 0, VARYING_SCRATCH: 0}
+        self.table: list[Kernel | Array] = []
+        """What the negative buffer numbers stand for, from -1 down."""
+        self.arguments = 0
+        self._given: dict[str, Tensor] = {}
+        self._is_output: dict[str, bool] = {}
+        self._staged: dict[str, Tensor] = {}
+        self._numbers: dict[int, int] = {}
+        self._constants: dict[bytes, Address] = {}
+
+    def argument(self) -> Address:
+        """The next of the addresses that each call passes to `Program.run`."""
+        self.arguments += 1
+        return Address(FIRST_TENSOR + self.arguments - 1, 0)
+
+    def declare(
+        self, name: str, dims: Sequence[Dim], strides: Sequence[Dim], dtype: Any, is_output: bool
+    ) -> None:
+        """The next `argument`, as a tensor that `tensor` finds by its name."""
+        self._given[name] = Tensor(self.argument(), tuple(strides), tuple(dims), np.dtype(dtype))
+        self._is_output[name] = is_output
 
     def __contains__(self, name: str) -> bool:
-        return name in self._slots
+        return name in self._given
 
     def tensor(self, name: str, *, contiguous: int | None = -1, tag: str | None = None) -> Tensor:
-        """An argument, in a form that the kernels can take.
+        """A declared tensor, in a form that the kernels can take.
 
-        That is dense in the order `tag` if one is given; else with the axis `contiguous` dense, or
-        with any strides if that is None. An argument that came otherwise is copied around the call.
-        Ask for one tensor always in the same way.
+        That is dense in the order of the letters `tag` if there are any; else with the axis
+        `contiguous` dense, or with any strides if that is None. One that came otherwise is copied
+        around the call. Ask for one tensor always in the same way.
         """
-        md, strides = self._slots[name].md, self._strides[name]
-        if strides and md.size and (wanted := _staging(md, strides, contiguous, tag)):
-            self.staged[name], strides = wanted, byte_strides(wanted)
-        return Tensor(Address(self._numbers[name], 0), strides)
+        if name not in self._staged:
+            self._staged[name] = self._in_form(name, contiguous, tag)
+        return self._staged[name]
 
-    def scratch(self, size: int) -> Address:
+    def scratch(self, size: Dim) -> Address:
         """`size` bytes on a cache line. They hold anything when the call begins."""
-        address = Address(SCRATCH, self.scratch_size)
-        self.scratch_size += round_up(size, CACHE_LINE)
+        buffer = VARYING_SCRATCH if isinstance(size, Size) else SCRATCH  # so fewer offsets vary
+        address = Address(buffer, self.scratch_sizes[buffer])
+        self.scratch_sizes[buffer] += round_up(size, CACHE_LINE)
         return address
 
+    def scratch_tensor(
+        self, dims: Sequence[Dim], dtype: Any = np.float32, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """Dense, with its axes in `order` from the outermost."""
+        dtype = np.dtype(dtype)
+        address = self.scratch(math.prod(dims, start=dtype.itemsize))
+        return Tensor(address, dense_strides(dims, dtype.itemsize, order), tuple(dims), dtype)
+
     def constant(self, array: Array) -> Address:
-        """A read-only copy of `array` on a cache line."""
-        data = array.tobytes()
-        if data not in self._known_constants:
-            self._known_constants[data] = Address(CONSTANTS, len(self._constants))
-            self._constants += data.ljust(round_up(len(data), CACHE_LINE), b"\0")
-        return self._known_constants[data]
+        """A read-only copy of `array` in whole cache lines, which belongs to this plan."""
+        if (data := array.tobytes()) not in self._constants:
+            copy = aligned_zeros(round_up(len(data), CACHE_LINE), np.uint8)
+            copy[: len(data)] = np.frombuffer(data, np.uint8)
+            self._constants[data] = self.resident(copy)
+        return self._constants[data]
 
-    def derived(self, derive: Callable[[Tensors], Array]) -> Address:
-        """A contiguous array that Python computes from the tensors before each call."""
-        self.derivations.append(derive)
-        return Address(FIRST_TENSOR + len(self._slots) + len(self.derivations) - 1, 0)
+    def resident(self, array: Array) -> Address:
+        """The array itself, which the plan keeps alive: for weights that many plans share."""
+        return Address(self.number(array), 0)
 
-    def constants(self) -> Array:
-        array = aligned_zeros(len(self._constants), np.uint8)
-        array[:] = np.frombuffer(self._constants, np.uint8)
-        return array
+    def number(self, entry: Kernel | Array) -> int:
+        if id(entry) not in self._numbers:
+            self.table.append(entry)
+            self._numbers[id(entry)] = -len(self.table)
+        return self._numbers[id(entry)]
 
+    def addresses(self) -> Array:
+        """The table, as it lies before buffer 0."""
+        entries = [e.address if isinstance(e, Kernel) else address_of(e) for e in self.table]
+        return np.array(entries[::-1], np.uint64)
 
-def byte_strides(md: MemoryDesc) -> tuple[int, ...]:
-    return tuple(step * md.dtype.size for step in md.strides)
+    def _in_form(self, name: str, contiguous: int | None, tag: str | None) -> Tensor:
+        given = self._given[name]
+        if given.is_packed or 0 in given.dims or (tag is None and contiguous is None):
+            return given
+        order = list(range(len(given.dims)))
+        if tag is None:
+            order.append(order.pop(contiguous or 0))
+        else:
+            order = [ord(letter) - ord("a") for letter in tag]
+        wanted, strides = dense_strides(given.dims, given.dtype.itemsize, order), [*given.strides]
+        for axis in order if tag else order[-1:]:
+            if given.dims[axis] != 1 and not equal(strides[axis], wanted[axis]):
+                return self._copy_of(name, order)
+            strides[axis] = wanted[axis]
+        return given._replace(strides=tuple(strides))
 
-
-def _staging(
-    md: MemoryDesc, strides: tuple[int, ...], contiguous: int | None, tag: str | None
-) -> MemoryDesc | None:
-    """The layout to copy a tensor into, or None if its own strides will do."""
-    if tag is not None:
-        wanted = MemoryDesc(md.dims, md.dtype, tag)
-        axes = zip(md.dims, strides, byte_strides(wanted), strict=True)
-        return wanted if any(size > 1 and got != step for size, got, step in axes) else None
-    if contiguous is None or md.dims[contiguous] == 1 or strides[contiguous] == md.dtype.size:
-        return None
-    order = list(string.ascii_lowercase[: len(md.dims)])
-    order.append(order.pop(contiguous))
-    return MemoryDesc(md.dims, md.dtype, "".join(order))
+    def _copy_of(self, name: str, order: Sequence[int]) -> Tensor:
+        given = self._given[name]
+        copy = self.scratch_tensor(given.dims, given.dtype, order)
+        self.prologue.append(copy_elements(portable_isa(), given, copy, order))
+        if self._is_output[name]:
+            self.epilogue.append(copy_elements(portable_isa(), copy, given, order))
+        return copy

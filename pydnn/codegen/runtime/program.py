@@ -1,105 +1,89 @@
-"""Programs: trees of kernel calls, which the thread team walks in native code.
+"""The nodes of a program: trees of kernel calls, which native code walks.
 
-A primitive's whole call is one program, so loops over time and the division of work among threads
-are plain Python data, and kernels need to know about neither.
+A primitive's or a model's whole call is one program, so loops over time and the division of work
+among threads are plain Python data, and kernels need to know about neither. All nodes nest, and
+every integer in them may be a `Size`.
+
+Each call sees one counter, `args.step`. It is 0 outside all loops.
 """
 
-import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import ENDLESS, Address
+from pydnn.codegen.runtime.tensors import Tensor
+from pydnn.core.sizes import Dim
 
-from pydnn.codegen.compile import Call, Kernel
-from pydnn.core.settings import MAX_THREADS
-
-Node: TypeAlias = "Call | Repeat | Parallel"
+Node: TypeAlias = "Call | Repeat | While | Branch | Parallel | NumpyStep"
 
 
 class Repeat(NamedTuple):
     """Run `body` at `turns` steps that lie `stride` apart, from `ahead` of the current one on.
 
-    Steps from `limit` on are left out. The outermost current step is 0.
+    Steps from `limit` on are left out.
     """
 
     body: Sequence[Node]
-    turns: int
-    stride: int = 1
-    limit: int = 1 << 62
+    turns: Dim
+    stride: Dim = 1
+    limit: Dim = ENDLESS
     backwards: bool = False
-    ahead: int = 0
+    ahead: Dim = 0
+    from_zero: bool = False
+    """Count from step 0, whatever the loops around have got to."""
+
+
+class While(NamedTuple):
+    """Run `body` at steps 0, 1, ... for as long as the byte at `condition` is not 0 before a turn.
+
+    Ctrl-C stops it, unless it lies inside a task of a `Parallel`.
+    """
+
+    condition: Address
+    body: Sequence[Node]
+    turns: Dim = ENDLESS
+    """At most."""
+
+
+class Branch(NamedTuple):
+    """Run `then` if the byte at `condition` is not 0, and else `otherwise`."""
+
+    condition: Address
+    then: Sequence[Node]
+    otherwise: Sequence[Node] = ()
 
 
 class Parallel(NamedTuple):
-    """Shares of work that may run at the same time. All end before the next node begins.
+    """Tasks that may run at the same time. All end before the next node begins.
 
-    Thread i prefers share i, so the same share of successive nodes meets a warm cache. Any thread
-    may take any share, though, and one thread may run them all in any order. Inside a share
+    Thread i prefers task i, so the same task of successive nodes meets a warm cache. Any thread
+    may take any task, though, and one thread may run them all in any order. Inside a task
     everything runs on one thread.
     """
 
-    shares: Sequence[Sequence[Node]]
+    tasks: Sequence[Sequence[Node]]
 
 
-class Tag(enum.IntEnum):
-    """An encoded node is its size in words, a tag or else a kernel's address, and then:"""
+class NumpyStep(NamedTuple):
+    """Pause the program for `function(*arrays)`, which gets a view of each tensor, and resume.
 
-    REPEAT = 1
-    """turns, stride, limit, backwards, ahead, and the nodes of the body."""
-    PARALLEL = 2
-    """n, n + 1 offsets from this node that bound the shares, and their nodes."""
+    It writes its results in place and keeps no view. What it raises ends the program. It cannot
+    lie inside a task of a `Parallel`.
+    """
 
-
-class Program:
-    """A list of nodes, encoded as words."""
-
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.width = 1
-        """The most threads that it can use."""
-        self.kernels: set[Kernel] = set()
-        """Held, because the words point into their code."""
-        words = [0]
-        self._encode(nodes, words, is_shared=_has_parallel(nodes))
-        words[0] = len(words)
-        self.words = np.array(words, np.int64)
-
-    def _encode(self, nodes: Sequence[Node], words: list[int], is_shared: bool) -> None:
-        """Where `is_shared`, every thread walks the nodes, so a bare call becomes a share."""
-        for node in nodes:
-            start = len(words)
-            if is_shared and not _has_parallel([node]):
-                node = Parallel([[node]])
-            if isinstance(node, Call):
-                self.kernels.add(node.kernel)
-                words += 0, node.kernel.address
-                node.kernel.encode(node.arguments, words, self.kernels)
-            elif isinstance(node, Repeat):
-                words += 0, Tag.REPEAT, *node[1:]
-                self._encode(node.body, words, is_shared)
-            else:
-                self._encode_parallel(node.shares, words, is_shared)
-            words[start] = len(words) - start
-
-    def _encode_parallel(
-        self, shares: Sequence[Sequence[Node]], words: list[int], is_shared: bool
-    ) -> None:
-        if len(shares) > MAX_THREADS:  # the team has only so many flags
-            shares = [
-                [node for share in shares[first::MAX_THREADS] for node in share]
-                for first in range(MAX_THREADS)
-            ]
-        if is_shared:
-            self.width = max(self.width, len(shares))
-        start = len(words)
-        words += 0, Tag.PARALLEL, len(shares), *[0] * (len(shares) + 1)
-        for index, share in enumerate([*shares, []]):
-            words[start + 3 + index] = len(words) - start
-            self._encode(share, words, is_shared=False)
+    function: Callable[..., object]
+    tensors: Sequence[Tensor]
 
 
-def parallel(shares: Sequence[Sequence[Node]]) -> list[Node]:
-    """`Parallel`, unless there is only one share."""
-    return [Parallel(shares)] if len(shares) > 1 else [node for share in shares for node in share]
+def parallel(tasks: Sequence[Sequence[Node]]) -> list[Node]:
+    """`Parallel`, unless there is only one task."""
+    return [Parallel(tasks)] if len(tasks) > 1 else [node for task in tasks for node in task]
+
+
+def at_step_zero(nodes: Sequence[Node]) -> Node:
+    """Run nodes as if no loop were around them: for a scan in the body of another loop."""
+    return Repeat(nodes, 1, from_zero=True)
 
 
 def side_by_side(lists: Sequence[Sequence[Node]]) -> list[Node]:
@@ -107,7 +91,7 @@ def side_by_side(lists: Sequence[Sequence[Node]]) -> list[Node]:
 
     Lists that are parallel inside must all have the same structure. They go in lockstep.
     """
-    if len(lists) < 2 or not _has_parallel(lists[0]):
+    if len(lists) < 2 or not any(map(has_parallel, lists[0])):
         return parallel(lists)
     merged: list[Node] = []
     for nodes in zip(*lists, strict=True):
@@ -115,13 +99,17 @@ def side_by_side(lists: Sequence[Sequence[Node]]) -> list[Node]:
             bodies = [node.body for node in nodes if isinstance(node, Repeat)]
             merged.append(nodes[0]._replace(body=side_by_side(bodies)))
         else:
-            groups = [node.shares if isinstance(node, Parallel) else [[node]] for node in nodes]
-            merged.append(Parallel([share for shares in groups for share in shares]))
+            groups = [node.tasks if isinstance(node, Parallel) else [[node]] for node in nodes]
+            merged.append(Parallel([task for tasks in groups for task in tasks]))
     return merged
 
 
-def _has_parallel(nodes: Sequence[Node]) -> bool:
-    return any(
-        isinstance(node, Parallel) or (isinstance(node, Repeat) and _has_parallel(node.body))
-        for node in nodes
-    )
+def has_parallel(node: Node) -> bool:
+    return isinstance(node, Parallel) or any(map(has_parallel, children(node)))
+
+
+def children(node: Node) -> Sequence[Node]:
+    """The nodes that a loop or a branch holds."""
+    if isinstance(node, Branch):
+        return [*node.then, *node.otherwise]
+    return node.body if isinstance(node, Repeat | While) else ()

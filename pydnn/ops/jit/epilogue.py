@@ -55,11 +55,8 @@ class Output:
 
 class _Matrix:
     def __init__(self, args: Arguments, name: str, dtype: DataType) -> None:
-        buffer, offset, self._pitch = args.words(name, 3)
-        self._first, self.format = (
-            args.resolve(buffer, offset).view(ELEMENTS[dtype]),
-            Format.of(dtype),
-        )
+        self._first, self._pitch = args.matrix(name, ELEMENTS[dtype])
+        self.format = Format.of(dtype)
 
     def at(self, pixel: Value, channel: Value) -> Pointer:
         return self._first.plus_bytes(pixel * self._pitch) + channel

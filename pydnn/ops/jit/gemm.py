@@ -69,12 +69,12 @@ class _Cursor:
 def convolve(args: Arguments, isa: Isa, epilogue: Epilogue) -> None:
     """Some pixels times some output channels (`columns`) of some groups."""
     lanes, pitch = isa.lanes, blocking.MOST_VECTORS * isa.lanes
-    src, walk = args.pointer("src", F32), args.words("walk", 5)
+    src, walk = args.pointer("src", F32), args.integers("walk", 5)
     (first, stop), groups, (left, right) = (
-        args.words(n, 2) for n in ("pixels", "groups", "columns")
+        args.integers(n, 2) for n in ("pixels", "groups", "columns")
     )
-    depth, units, group_bytes = args.words("group", 3)
-    block_pixels, block_columns = args.words("block", 2)
+    depth, units, group_bytes = args.integers("group", 3)
+    block_pixels, block_columns = args.integers("block", 2)
     tiles, writer = Tiles(args, isa, pitch * F32.size), Writer(args, epilogue)
     sums = Pointer.on_stack(F32, tiles.max_rows * pitch)
 
@@ -181,7 +181,7 @@ class JitGemm(JitOp[FilterDesc]):
             )
             ranges = {"pixels": pixels, "groups": groups, "columns": columns}
             bounds = {name: (part.start, part.stop) for name, part in ranges.items()}
-            shares.append([run(**shared, **bounds, block=block)])
+            shares.append([run(shared, **bounds, block=block)])
         return shares
 
     def _gemm(self, filter: FilterLayout) -> blocking.Gemm:

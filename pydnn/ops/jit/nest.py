@@ -68,7 +68,7 @@ class Nest(NamedTuple):
         counts = [ceil_div(each.size, g) for each, g in zip(self.loops, grains, strict=True)]
         level = blocking.axis_to_split(counts, threads)
         cuts = split(self.loops[level].size, threads, grains[level])
-        return [[kernel(**self.part(level, cut)._asdict(), **arguments)] for cut in cuts]
+        return [[kernel(self.part(level, cut), arguments)] for cut in cuts]
 
 
 def together(*jobs: Shares) -> list[Node]:
@@ -83,11 +83,8 @@ def nested(
 ) -> Iterator[tuple[list[Pointer], list[list[Value]]]]:
     """Run all but the `inner` last loops of a `Nest`. Gives the tensors' places, and those loops as
     [size, stride of each tensor]."""
-    addresses, words = (
-        args.words("addresses", 2 * tensors),
-        args.words("loops", depth * (tensors + 1)),
-    )
-    places = [args.resolve(*addresses[at : at + 2]) for at in range(0, len(addresses), 2)]
+    places = [args.scope("addresses").pointer(index) for index in range(tensors)]
+    words = args.integers("loops", depth * (tensors + 1))
     loops = [words[at : at + tensors + 1] for at in range(0, len(words), tensors + 1)]
     with contextlib.ExitStack() as stack:
         for size, *strides in loops[: depth - inner]:

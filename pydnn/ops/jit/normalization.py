@@ -135,7 +135,7 @@ class _Line(NamedTuple):
 
 
 def _lines(args: Arguments, isa: Isa, form: Form) -> Iterator[_Line]:
-    axis = args.words("axis", 3)
+    axis = args.integers("axis", 3)
     with nested(args, 2, form.depth, int(not form.is_contiguous)) as ((dst, src), inner):
         if form.is_contiguous:
             yield _Line(form, dst, src, axis, Span(constant(0), isa.lanes, None))

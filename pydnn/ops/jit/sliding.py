@@ -8,6 +8,8 @@ import enum
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import (
     F32,
@@ -27,7 +29,7 @@ from pydnn.codegen.dsl import (
     while_,
 )
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.runtime import Node, Planning
+from pydnn.codegen.runtime import Node, NumpyStep, Planning
 from pydnn.core.arithmetic import ceil_div, split
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import Unimplemented
@@ -96,12 +98,12 @@ class _Slider:
 
     def __init__(self, args: Arguments, window: Window, epilogue: Epilogue) -> None:
         self.window, self.writer = window, Writer(args, epilogue)
-        self.height, self.width = (_Axis(*args.words(name, 8)) for name in ("height", "width"))
+        self.height, self.width = (_Axis(*args.integers(name, 8)) for name in ("height", "width"))
         self.src, self.image_pitch = args.pointer("src"), args.integer("image_pitch")
         if window.reduction is Reduction.weighted:
             self.weights, self.tap_pitch = args.pointer("weights", F32), args.integer("tap_pitch")
         if window.reduction is Reduction.average:
-            self.counted = args.words("counted", 4)
+            self.counted = args.integers("counted", 4)
 
     def enter_row(self, row: Value) -> None:
         """Rows are numbered through the whole batch."""
@@ -170,7 +172,7 @@ def slide(args: Arguments, isa: Isa, window: Window, epilogue: Epilogue) -> None
     """Some rows, columns and channels of the output. `interior` lies within the columns."""
     slider = _Slider(args, window, epilogue)
     rows, (left, right), (low, high), (inner_left, inner_right) = (
-        args.words(name, 2) for name in ("rows", "columns", "channels", "interior")
+        args.integers(name, 2) for name in ("rows", "columns", "channels", "interior")
     )
     with loop(*rows) as row:
         slider.enter_row(row)
@@ -210,12 +212,12 @@ def _sliding(
     for part in split(sizes[cut], threads, grains[cut]):
         bounds = {name: (0, size) for name, size in sizes.items()} | {cut: (part.start, part.stop)}
         call = slide(op.isa, window, output.epilogue)(
+            bounds | output.arguments | arguments,
             src=src.address,
             image_pitch=src.strides[0],
             height=(height, src.strides[2]),
             width=(width, src.strides[3]),
             interior=(width.interior.start, min(width.interior.stop, bounds["columns"][1])),
-            **(bounds | output.arguments | arguments),
         )
         shares.append([call])
     return [*together(*copies), *together(shares), *together(output.after)]
@@ -234,7 +236,10 @@ class JitDepthwise(JitOp[FilterDesc]):
         weights, packing = self.view(planning, "weights"), Shares()
         address, pack = weights.address, self.layout("weights").pack
         if weights.strides and weights.dtype is DataType.s8:
-            address = planning.derived(lambda tensors: pack(tensors["weights"]))
+            widened = planning.scratch_tensor([weights.size])
+            tensors = [widened, planning.tensor("weights", contiguous=None)]
+            planning.prologue.append(NumpyStep(lambda to, w: np.copyto(to, pack(w)), tensors))
+            address = widened.address
         elif weights.strides:
             plain = weights.as_image()
             packed = View.scratch(planning, plain.dims, (1, 2, 3, 0))

@@ -1,6 +1,5 @@
 """Strided tensors as a program sees them, and the base of the generated operators."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -8,6 +7,7 @@ from typing import Generic, NamedTuple
 from pydnn.codegen.dsl import Address
 from pydnn.codegen.runtime import JitImplementation, Node, Planning
 from pydnn.core.dtypes import DataType
+from pydnn.core.lazy import lazy
 from pydnn.core.signature import Slot
 from pydnn.ops.base import Desc, OpProblem
 
@@ -86,6 +86,6 @@ class JitOp(JitImplementation[OpProblem[Desc]], Generic[Desc]):
         md, given = self._by_name[name].md, planning.tensor(name, contiguous=None)
         return View(given.address, md.dims, given.strides, md.dtype)
 
-    @functools.cached_property
+    @lazy
     def _by_name(self) -> dict[str, Slot]:
         return {slot.name: slot for slot in self.slots()}

@@ -230,9 +230,7 @@ class _BackwardShare(Share):
             panels, at = whole.matrix(name, l, d, group)
             width, product = whole.sizes.DHC, panels.product(at)
         sweep = self.sweep_arguments(self.columns(width, part), 1, arguments[stage.operand])
-        return [
-            backward_stage(self.isa, stage, whole.cell)(**arguments, **sweep, **product.arguments())
-        ]
+        return [backward_stage(self.isa, stage, whole.cell)(arguments, sweep, product=product)]
 
     def _recurrent_product(self, l: int, d: int) -> Product:
         panels, at = self.whole.matrix("weights_iter", l, d)

@@ -10,7 +10,7 @@ from pydnn.codegen.compile import Call
 from pydnn.codegen.dsl import F32_FORMAT, Address, Format
 from pydnn.codegen.gemm import Panels, tile_rows
 from pydnn.codegen.isa import Isa, l2_bytes
-from pydnn.codegen.runtime import Node, Planning, Tensor, parallel, row_pitch
+from pydnn.codegen.runtime import Node, Planning, Tensor, parallel, ragged_tables, row_pitch
 from pydnn.core.arithmetic import ceil_div, round_up, split
 from pydnn.rnn.jit.partition import (
     MAX_SOLO_UNITS,
@@ -21,7 +21,7 @@ from pydnn.rnn.jit.partition import (
     is_brief,
     partition,
 )
-from pydnn.rnn.jit.rows import Rows, View, copy, ragged_table, table_words
+from pydnn.rnn.jit.rows import Rows, View, copy
 from pydnn.rnn.jit.stage import CellSpec, cell_numbers
 from pydnn.rnn.jit.weights import Matrices, WeightsLayout, gate_groups
 from pydnn.rnn.kinds import Prop
@@ -58,7 +58,7 @@ class Pass:
         self.work = work = Work(T, L, MB, DHC, SLC, gates, stages, size, is_backward, may_go_solo)
         machine, self.grain = (isa.geometry, l2_bytes()), work.grain(isa.geometry)
         self.partition = partition(work, directions, planning.threads, *machine)
-        planning.is_brief = is_brief(work, *machine)
+        planning.cycles = 0 if is_brief(work, *machine) else planning.cycles
         self.turns = crews_per_share(MB, self.partition.shares)
         self.batches = split(MB, self.partition.shares * self.turns)
         self.most_rows = max(map(len, self.batches), default=0)
@@ -66,6 +66,11 @@ class Pass:
         self.chunk_rows = min(self.chunk, T) * self.most_rows
 
         self.packing: list[Node] = []
+        if self.cell.is_ragged and MB:
+            deal, self._tables = ragged_tables(
+                planning, planning.tensor("lengths"), T, len(self.batches)
+            )
+            planning.prologue.append(deal)
         self._matrices = {name: self._packed(name) for name in MATRICES if name in planning}
 
     def padded(self, units: int) -> int:
@@ -97,8 +102,7 @@ class Pass:
         T, MB, crews = self.sizes.T, self.sizes.MB, len(self.batches)
         if not self.cell.is_ragged:
             return Rows(len(self.batches[index]), T)
-        line = self._table.plus(index * table_words(MB, T, crews) * 8)
-        return Rows(len(range(index, MB, crews)), T, line)
+        return Rows(len(range(index, MB, crews)), T, self._tables[index])
 
     def copy(
         self,
@@ -113,8 +117,8 @@ class Pass:
         adds: bool = False,
     ) -> Call:
         return copy(self.isa, rows.is_ragged, *formats, adds)(
-            rows=rows, source=source, to=to, columns=(columns.start, columns.stop),
-            span=span, is_padded=int(is_padded), **self.numbers,
+            self.numbers, rows=rows, source=source, to=to, columns=(columns.start, columns.stop),
+            span=span, is_padded=int(is_padded),
         )  # fmt: skip
 
     def cleared(self, name: str) -> list[Node]:
@@ -131,11 +135,6 @@ class Pass:
                 [self.copy(rows, self.zeros, view, columns, (F32_FORMAT, format), span=T)]
             )
         return parallel(shares)
-
-    @functools.cached_property
-    def _table(self) -> Address:
-        T, crews = self.sizes.T, len(self.batches)
-        return self.planning.derived(lambda tensors: ragged_table(tensors["lengths"], T, crews))
 
     def _packed(self, name: str) -> tuple[Matrices, Address]:
         matrices = Matrices(WeightsLayout.of(self.problem, name, self.isa.geometry), self.isa)

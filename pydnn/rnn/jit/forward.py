@@ -213,7 +213,7 @@ class _ForwardShare(Share):
             if whole.partition.is_fed:  # two steps are time enough for the way from another core
                 arguments |= {"foreign": sums.plus(2 * sums.stride), "foreign_size": sums.stride}
         kernel = forward_stage(self.isa, stage, whole.spec_for(l, d))
-        return [*calls, kernel(**arguments, **product.arguments(), peephole=self.peephole)]
+        return [*calls, kernel(arguments, {"peephole": self.peephole}, product=product)]
 
     def _after_stage(self, index: int, part: int) -> list[Node]:
         return self.own[part].hoisting.after(index) if index < len(self.groups) else []

@@ -175,7 +175,7 @@ def fold_shift(args: Arguments, isa: Isa) -> None:
     """Σ (q − shift)·w = Σ q·w − shift·Σ w. Move the last term into one row of the bias."""
     bias, steps = args.pointer("bias", F32), args.pointer("steps", F32)
     column_sums, gates, lanes = args.pointer("column_sums", I32), args.integer("gates"), isa.lanes
-    first, stop = args.words("units", 2)
+    first, stop = args.integers("units", 2)
     with loop(first, stop, lanes) as unit:
         column = unit * gates + args.integer("gate") * minimum(stop - unit, lanes)
         sums = (column_sums + column).load(lanes, minimum(stop - unit, lanes))

@@ -132,22 +132,22 @@ class Hoisting:
 @kernel
 def input_product(args: Arguments, isa: Isa, is_ragged: bool) -> None:
     """This step's slice of the chunk `ahead` steps on. If that is 0, the whole of the chunk."""
-    (chunk, ahead), (first, stop) = args.words("chunk", 2), args.words("vectors", 2)
-    block, ticket = args.integer("block"), args.words("ticket", 2)
+    (chunk, ahead), (first, stop) = args.integers("chunk", 2), args.integers("vectors", 2)
+    block, ticket = args.integer("block"), args.pointer("ticket")
     place = args.step & (chunk - 1)
     step = Step(args, is_ragged, args.step - place + ahead)
 
     panels = (stop - first + PANEL - 1) // PANEL
     begin, end = (minimum(first + panels * (place + n) // chunk * PANEL, stop) for n in (0, 1))
     end = select(ahead > 0, end, stop)
-    with when(ticket[0] > 0):
-        Tiles.cancel_ride(args.resolve(*ticket))
+    with when(args.is_given("ticket")):
+        Tiles.cancel_ride(ticket)
     with when((step.k < step.steps) & (begin < end)), cases() as case:
         x, sums, tiles = step.origin("x"), step.origin("sums"), Tiles(args, isa, step.pitch("sums"))
         running = step.running_until(minimum(step.k + chunk, step.steps))
         # A last chunk that is too short to fill a rider's rows goes by itself.
-        with case((ticket[0] > 0) & running.equals(ride_size(isa.geometry))):
-            tiles.book_ride(args.resolve(*ticket), x, step.pitch("x"), (begin, end), sums)
+        with case((args.is_given("ticket")) & running.equals(ride_size(isa.geometry))):
+            tiles.book_ride(ticket, x, step.pitch("x"), (begin, end), sums)
         with case():
             with when(args.integer("is_fed") > 0):  # the other core has read these lines
                 prefetch_run(sums.view(I8), running * step.pitch("sums"), to_write=True)

@@ -8,8 +8,6 @@ the caller's arrays.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import (
     F32,
@@ -32,7 +30,6 @@ from pydnn.codegen.dsl import (
     spans,
 )
 from pydnn.codegen.isa import Isa
-from pydnn.core.dtypes import Array
 
 
 class View(NamedTuple):
@@ -60,7 +57,7 @@ class Rows(NamedTuple):
     size: int
     steps: int = 1
     table: Address = NOWHERE
-    """In a ragged batch, this crew's line of `ragged_table`."""
+    """In a ragged batch, this crew's table from `ragged_tables`."""
 
     @property
     def is_ragged(self) -> bool:
@@ -71,34 +68,15 @@ class Rows(NamedTuple):
         return Count(self.size, span, self.steps, self.table)
 
 
-def ragged_table(lengths: Array, steps: int, crews: int) -> Array:
-    """For each crew: the running total of rows by step, then each row's index and length.
-
-    Rows are dealt out longest first, so that the crews get about the same work.
-    """
-    order = np.argsort(-lengths, kind="stable")
-    table = np.zeros((crews, table_words(len(lengths), steps, crews)), np.int64)
-    for crew, line in enumerate(table):
-        rows = order[crew::crews]
-        ended = np.cumsum(np.bincount(lengths[rows], minlength=steps + 1))
-        line[1 : steps + 2] = np.cumsum(len(rows) - ended)
-        line[steps + 2 :][: 2 * len(rows)] = np.column_stack([rows, lengths[rows]]).ravel()
-    return table
-
-
-def table_words(batch: int, steps: int, crews: int) -> int:
-    return steps + 2 + 2 * (batch // crews + 1)
-
-
 class Step:
     """A kernel's view of its crew at one step."""
 
     def __init__(self, args: Arguments, is_ragged: bool, k: Value | None = None) -> None:
         self.args, self.is_ragged = args, is_ragged
         self.k = args.step if k is None else k
-        self._size, self.steps, *table = args.words("rows", 4)
-        with ir.at_entry():
-            self._starts = args.resolve(*table)
+        rows = args.scope("rows")
+        self._size, self.steps = rows.integer("size"), rows.integer("steps")
+        self._starts = rows.pointer("table")
         self._is_of_call = k is None
         self._origins: dict[tuple[str, int], Pointer] = {}
 
@@ -116,7 +94,7 @@ class Step:
         return self._size * (stop - self.k)
 
     def pitch(self, view: str) -> Value:
-        return self.args.words(view, 8)[2]
+        return self.args.scope(view).integer("pitch")
 
     def origin(self, view: str, ahead: int = 0) -> Pointer:
         """The part of a view's addresses that all rows of the step share."""
@@ -132,12 +110,13 @@ class Step:
         return Row(self, index, (entry[0], entry[1]) if self.is_ragged else None)
 
     def _origin(self, view: str, ahead: int) -> Pointer:
-        buffer, offset, _, stride, mask, _, _, packed_pitch = self.args.words(view, 8)
+        fields = self.args.scope(view)
+        stride, mask, packed_pitch = map(fields.integer, ("stride", "mask", "packed_pitch"))
         k = self.k + ahead
-        offset += (k & mask) * stride
+        offset = (k & mask) * stride
         if self.is_ragged:
             offset += (self._starts[k] - self._starts[k & ~mask]) * packed_pitch
-        return self.args.resolve(buffer, offset).view(F32)
+        return fields.pointer("address", F32).plus_bytes(offset)
 
 
 class Row(NamedTuple):
@@ -147,7 +126,8 @@ class Row(NamedTuple):
 
     def of(self, view: str, ahead: int = 0) -> Pointer:
         """Where this row begins in a view, at this step or `ahead` of it."""
-        _, _, pitch, _, _, batch_pitch, length_stride, _ = self.step.args.words(view, 8)
+        names = "pitch", "batch_pitch", "length_stride"
+        pitch, batch_pitch, length_stride = map(self.step.args.scope(view).integer, names)
         offset = self.number * pitch
         if self.place_and_length:
             place, length = self.place_and_length
@@ -165,12 +145,12 @@ def copy(
     written whole.
     """
     (first, stop), span, is_padded = (
-        args.words("columns", 2),
+        args.integers("columns", 2),
         args.integer("span"),
         args.integer("is_padded"),
     )
     scales = Quantization.read(args) if source.is_quantized or to.is_quantized else None
-    size, steps, *_ = args.words("rows", 4)
+    size, steps = map(args.scope("rows").integer, ("size", "steps"))
     with loop(args.step, select(span > 0, minimum(args.step + span, steps), args.step + 1)) as k:
         step = Step(args, is_ragged, k)
         with loop(select(span > 0, step.running(), size)) as index:
@@ -186,7 +166,7 @@ def copy(
 @kernel
 def add_row_sums(args: Arguments, isa: Isa, is_ragged: bool) -> None:
     """Add the sum of each row of `source` to the one f32 in that row of `to`, for `span` steps."""
-    stop = minimum(args.step + args.integer("span"), args.words("rows", 4)[1])
+    stop = minimum(args.step + args.integer("span"), args.scope("rows").integer("steps"))
     with loop(args.step, stop) as k, loop((step := Step(args, is_ragged, k)).running()) as index:
         row, total = step.row(index), Variable(constant(0, F32.vector(isa.lanes)))
         for at, lanes, count in spans(0, args.integer("columns"), isa.lanes):

@@ -5,7 +5,6 @@ blocks, as `stage.sweep` does at every step, would be as many again.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from pydnn.codegen.compile import Call, Kernel, kernel
 from pydnn.codegen.dsl import I8, Arguments, Pointer, constant, loop, minimum, spans
@@ -22,7 +21,7 @@ _MAX_GATES = 4
 def solo_steps(args: Arguments, isa: Isa, spec: ForwardSpec) -> None:
     lanes = isa.lanes
     sums = Pointer.on_stack(spec.sum_type, MAX_SOLO_UNITS * _MAX_GATES + lanes)
-    scopes = [(stage, args.scope(f"{n}.")) for n, stage in enumerate(stages(spec.cell))]
+    scopes = [(stage, args.scope("stages").scope(n)) for n, stage in enumerate(stages(spec.cell))]
     products = [Tiles(own, isa, 0) for _, own in scopes]
     for tiles in products:
         tiles.place_row(0, 0)
@@ -30,7 +29,7 @@ def solo_steps(args: Arguments, isa: Isa, spec: ForwardSpec) -> None:
 
     with loop(args.step, stop, is_outer=True) as k:
         for (stage, own), tiles in zip(scopes, products, strict=True):
-            step, gates, (_, units) = Step(own, False, k), stage.gates, own.words("units", 2)
+            step, gates, (_, units) = Step(own, False, k), stage.gates, own.integers("units", 2)
             prefetch_run(step.origin("foreign").view(I8), own.integer("foreign_size"))
             vectors = (units * gates + lanes - 1) // lanes
             tiles.multiply(step.origin(stage.operand), 1, tiles.weights, vectors, sums)
@@ -42,9 +41,4 @@ def solo_steps(args: Arguments, isa: Isa, spec: ForwardSpec) -> None:
 
 def solo_call(code: Kernel, stage_calls: Sequence[Call], span: int, steps: int) -> Call:
     """Do what these calls of `forward_stage` would, for `span` steps."""
-    arguments: dict[str, Any] = {
-        f"{index}.{name}": value
-        for index, call in enumerate(stage_calls)
-        for name, value in call.arguments.items()
-    }
-    return code(**arguments, span=span, steps=steps)
+    return code(stages=tuple(call.arguments for call in stage_calls), span=span, steps=steps)

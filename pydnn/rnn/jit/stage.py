@@ -170,7 +170,7 @@ def sweep(
 ) -> None:
     """Emit a stage, over the running rows of a crew and the range "units"."""
     lanes, gates, step = isa.lanes, stage.gates, Step(args, is_ragged)
-    (first, stop), (blocks, block) = args.words("units", 2), args.words("blocks", 2)
+    (first, stop), (blocks, block) = args.integers("units", 2), args.integers("blocks", 2)
     # Units that begin in the middle of a panel get its first half too, and ignore it.
     excess = first * gates % (PANEL * lanes)
     sums_pitch = block * gates + excess

@@ -13,11 +13,10 @@ import numpy as np
 from pydnn.codegen.dsl import Address
 from pydnn.codegen.gemm import PANEL, Panels, Precision, Source, precision_for
 from pydnn.codegen.isa import Geometry, Isa, current_isa
-from pydnn.codegen.runtime import NativeExecutor, Node, Planning, Tensor, parallel
+from pydnn.codegen.runtime import Node, Planning, Tensor, parallel, run_once
 from pydnn.core.arithmetic import split
 from pydnn.core.dtypes import Array, DataType
-from pydnn.core.memory import MemoryDesc, streaming_zeros
-from pydnn.core.signature import Slot
+from pydnn.core.memory import streaming_zeros
 from pydnn.rnn.kinds import CellKind, Prop
 from pydnn.rnn.problem import RnnProblem
 
@@ -63,12 +62,7 @@ class WeightsLayout:
             source, to = planning.tensor("plain", contiguous=None), planning.tensor("packed")
             return matrices.pack(source, to.address, planning.threads)
 
-        slots = [
-            Slot("plain", MemoryDesc(self.dims, self.dtype)),
-            Slot("packed", MemoryDesc.of("", data)),
-        ]
-        executor = NativeExecutor({slot.name: slot for slot in slots}, program)
-        executor.run({"plain": plain, "packed": data})
+        run_once(program, {"plain": plain}, {"packed": data})
         return data
 
     def unpack(self, data: Array) -> Array:

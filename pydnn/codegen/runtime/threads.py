@@ -1,0 +1,38 @@
+"""How many threads a call may use, and how many some work is worth."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+from pydnn.core.settings import get_num_threads
+from pydnn.core.sizes import Dim
+
+BRIEF_CYCLES = 100_000
+"""A worker that sleeps would come too late for a call that takes less."""
+
+_LEAST_TASK = 8000  # cycles: several times what it costs to hand work to another core
+
+_limit = contextvars.ContextVar("limit", default=0)
+
+
+def useful_threads(cycles: Dim | float, threads: int) -> int:
+    """Among how many threads to divide work that would take one of them about so many cycles."""
+    while threads > 1 and cycles < threads * _LEAST_TASK:
+        threads = threads * 3 // 4  # in few steps, since each is a class of sizes
+    return threads
+
+
+def allowed_threads() -> int:
+    """`get_num_threads()`, unless `at_most_threads` has lowered it."""
+    limit = _limit.get()
+    return min(limit, get_num_threads()) if limit else get_num_threads()
+
+
+@contextlib.contextmanager
+def at_most_threads(count: int) -> Iterator[None]:
+    """Lower the threads of the calls that this thread makes meanwhile."""
+    token = _limit.set(min(count, _limit.get() or count))
+    try:
+        yield
+    finally:
+        _limit.reset(token)

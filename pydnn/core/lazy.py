@@ -1,0 +1,25 @@
+"""An attribute that is computed on first use, without a lock."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class lazy(Generic[T]):
+    """`functools.cached_property` as it is from Python 3.12 on.
+
+    In 3.11 that holds one lock for all instances, which deadlocks with the compiler's and stays
+    taken in a forked child. Here two threads may both compute, and both get the first result.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._name, self._compute(instance))
