@@ -15,6 +15,7 @@ from pydnn.core.reorder import dequantize, reorder
 from pydnn.core.values import sequence
 from pydnn.layers.engine import Engine
 from pydnn.layers.protocol import BoundStep, State, checked_state
+from pydnn.layers.steps import as_values
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.kinds import CellKind
 from pydnn.rnn.pd import rnn_fwd_pd
@@ -55,10 +56,11 @@ class Cell:
             "weights_peephole": weights_peephole,
             "weights_projection": weights_projection,
         }
-        given = {
-            "weights_layer": as_array("weights_layer", weights_layer),
-            "weights_iter": as_array("weights_iter", weights_iter),
-        } | {name: as_array(name, array) for name, array in optional.items() if array is not None}
+        given = {"weights_layer": weights_layer, "weights_iter": weights_iter}
+        given |= {name: array for name, array in optional.items() if array is not None}
+        if dtype is None and isinstance(weights_layer, list | tuple):
+            dtype = DataType.f32
+        given = {name: _numbers(name, array) for name, array in given.items()}
         for name, rank in zip(MATRICES, (3, 3, 2), strict=True):
             if name in given and (given[name].ndim != rank or not given[name].size):
                 axes = "[inputs, gates, units]" if rank == 3 else "[hidden, units]"
@@ -181,7 +183,7 @@ class Cell:
         return _frozen(np.asarray(reorder(array[None, None], md, self._attr))[0, 0])
 
     def _checked_initial(self, initial: object) -> State:
-        rows = [as_array("initial", row) for row in sequence("initial", initial)]
+        rows = [_numbers("initial", row) for row in sequence("initial", initial)]
         if (got := [row.shape for row in rows]) != (expected := [(n,) for n in self._widths]):
             raise InvalidArguments(f"initial: expected shapes {expected}, got {got}")
         return tuple(_frozen(row.astype(self._desc.real_dtype.numpy)) for row in rows)
@@ -202,6 +204,16 @@ def shared_engine(forward: object, backward: object) -> Engine | None:
     if (forward._desc, forward._attr) != (backward._desc, backward._attr):
         return None
     return Engine(forward._desc, forward._attr, [forward.weights, backward.weights])
+
+
+def _numbers(name: str, given: Any) -> Array:
+    """An array, a tensor, or nested lists. Whole numbers in lists count as real ones."""
+    if not isinstance(given, list | tuple):
+        return as_array(name, given)
+    array = as_values(name, given)
+    if array.dtype.kind not in "iuf":
+        raise InvalidArguments(f"{name}: expected real numbers, got a list of {array.dtype}")
+    return array.astype(np.float64)
 
 
 def _frozen(array: Array) -> Array:

@@ -16,7 +16,7 @@ from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.layers.cell import Cell
 from pydnn.layers.importers.common import listed
-from pydnn.layers.importers.files import Format, PathLike, read_safetensors, reading, require
+from pydnn.layers.importers.files import Format, PathLike, open_safetensors, reading, require
 from pydnn.layers.layer import Layer
 from pydnn.layers.precision import Report, built_in
 from pydnn.layers.rnn import Bidirectional, Rnn, Stack
@@ -45,8 +45,8 @@ def save(model: Layer, path: PathLike) -> None:
 
 def load(path: PathLike, stateful: bool | None = None) -> Layer:
     """The model that `save` wrote. `stateful` overrides what the file says."""
-    with reading(path, Format.safetensors):
-        name, (tensors, metadata) = os.fspath(path), read_safetensors(path)
+    with reading(path, Format.safetensors), open_safetensors(path) as (stored, metadata):
+        name = os.fspath(path)
         if metadata.get("format") != "pydnn":
             raise InvalidArguments(
                 f"{name}: expected a file written by pydnn.layers.save, got another safetensors "
@@ -57,6 +57,7 @@ def load(path: PathLike, stateful: bool | None = None) -> Layer:
                 f"{name}: expected format version {FORMAT_VERSION}, got {version}; "
                 "a newer release of pydnn may read it"
             )
+        tensors = {key: read() for key, read in stored.items()}
         if _checksum(metadata["model"], tensors) != metadata["crc32"]:
             raise InvalidArguments(f"{name}: damaged; the contents do not match their checksum")
         description = json.loads(metadata["model"])

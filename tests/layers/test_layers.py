@@ -259,3 +259,16 @@ X = zeros(5, 2, 3)
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(pydnn.InvalidArguments, match=message):
         mistake()
+
+
+def test_a_cell_takes_nested_lists():
+    cell = random_cell(np.random.default_rng(0), "lstm", 3, 2)
+    lists = {name: array.tolist() for name, array in cell.weights.items()}
+    twin = Cell("lstm", **lists, initial=[[0, 1], (2, 3.5)])
+    assert twin.dtype == "f32" and Cell("lstm", **lists, dtype="f64").dtype == "f64"
+    assert_close(tuple(twin.weights.values()), tuple(cell.weights.values()), 0)
+    assert_close(twin.initial_state(1), ([[0, 1]], [[2, 3.5]]), 0)
+    assert Cell("vanilla_rnn", [[[1]]], [[[2]]]).weights["weights_iter"].dtype == np.float32
+    for wrong in [[[1.0]], [[1.0, 2.0]]], [[["1"]]], [[[None]]], []:
+        with pytest.raises(pydnn.InvalidArguments, match="weights_layer: expected"):
+            Cell("vanilla_rnn", wrong, [[[2]]])

@@ -59,6 +59,13 @@ def test_files_of_version_1_still_open(name, tolerance):
         assert_close(y, want[name], tolerance)
 
 
+@pytest.mark.parametrize("name", ["u8_bidirectional", "s8"])
+def test_8_bit_files_of_version_1_give_the_same_codes(name):
+    with np.load(DATA / "v1_8_bit_outputs.npz") as want:
+        y = load(DATA / f"v1_{name}.safetensors")(want["x"], lengths=want["lengths"])
+        assert_close(y, want[name], 1e-6)
+
+
 def test_bf16_opens_in_a_fresh_process_and_f32_stays_light():
     program = (
         "import sys; from pydnn.layers import load; load(sys.argv[1]);"

@@ -1,23 +1,28 @@
-"""Model files: which kind one is, and its arrays. Nothing in a file is ever run as code."""
+"""Model files: which kind one is, and whom to blame when it cannot be read.
+
+Nothing in a file is ever run as code, and an array is read only when it is used.
+"""
 
 import contextlib
 import enum
+import functools
 import importlib
-import io
+import math
 import os
-import pickle
 import re
 import textwrap
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from pydnn.core.dtypes import Array, DataType
+from pydnn.core.dtypes import Array
 from pydnn.core.errors import Error, InvalidArguments
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Stored: TypeAlias = Callable[[], Array]
+"""An array that has not been read yet."""
 
 
 class Format(enum.StrEnum):
@@ -37,7 +42,7 @@ _SIGNATURES = {
     rb"\x08": Format.onnx,
     rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
-_ZIP = b"PK\x03\x04"
+ZIP = b"PK\x03\x04"
 _ARCHIVES = {
     "/constants.pkl": "a TorchScript archive, which holds code; import torch.jit.load(path)",
     "data.pkl": Format.torch,
@@ -45,8 +50,11 @@ _ARCHIVES = {
     ".npy": Format.npz,
 }
 _LONGEST_DETAIL = 300
-# Other values of a checkpoint are passed over, but a model without one of these would be wrong.
-_WEIGHT = re.compile(r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?$")
+# How the libraries under PyTorch and h5py say what Python calls MemoryError.
+_NO_MEMORY = re.compile(r"t allocate memory|not enough memory|allocation failed|bad_alloc")
+# Deflate packs 1032 bytes into one at best. Anything tighter is a shape without its data.
+_BEST_COMPRESSION = 1100
+_NEGLIGIBLE_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
@@ -73,17 +81,27 @@ def blaming(cause: str) -> Iterator[None]:
     """Report what another library raises about a user's model as this cause."""
     try:
         yield
-    except (Error, ImportError):
+    except (Error, ImportError, MemoryError):
         raise
     except Exception as error:  # each parser has its own errors, and lets others through
         detail = textwrap.shorten(str(error), _LONGEST_DETAIL)
+        if _NO_MEMORY.search(str(error)):
+            raise MemoryError(detail) from error
         raise InvalidArguments(f"{cause} ({type(error).__name__}: {detail})") from error
 
 
+def check_size(name: str, declared: int, stored: int) -> None:
+    """Refuse to spend memory on bytes that the file only claims to have."""
+    if declared > _BEST_COMPRESSION * stored + _NEGLIGIBLE_BYTES:
+        raise InvalidArguments(f"{name}: declares {declared:,} bytes, but stores only {stored:,}")
+
+
 def _kind(name: str, head: bytes) -> str:
-    if head.startswith(_ZIP):
+    if head.startswith(ZIP):
         with zipfile.ZipFile(name) as archive:
             members = archive.namelist()
+            for member in archive.infolist():
+                check_size(f"{name}: {member.filename}", member.file_size, member.compress_size)
         kinds = (k for end, k in _ARCHIVES.items() if any(m.endswith(end) for m in members))
         return next(kinds, "a zip archive of something else")
     for signature, kind in _SIGNATURES.items():
@@ -99,14 +117,35 @@ def require(package: str) -> Any:
         raise ImportError(f"this model format needs {package}: pip install {package}") from error
 
 
-def read_safetensors(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
+@contextlib.contextmanager
+def open_safetensors(path: PathLike) -> Iterator[tuple[dict[str, Stored], dict[str, str]]]:
     """The arrays and the metadata."""
-    file = require("safetensors").safe_open(path, framework="np")
-    with file:
-        names = file.keys()
-        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+
+    def read(name: str) -> Array:
+        if file.get_slice(name).get_dtype() == "BF16":
             require("ml_dtypes")  # teaches NumPy the type
-        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+        return file.get_tensor(name)
+
+    with require("safetensors").safe_open(path, framework="np") as file:
+        names = file.keys()
+        yield {name: functools.partial(read, name) for name in names}, file.metadata() or {}
+
+
+@contextlib.contextmanager
+def open_npz(path: PathLike) -> Iterator[dict[str, Stored]]:
+    def read(member: zipfile.ZipInfo) -> Array:
+        npy = np.lib.format
+        with archive.open(member) as file:
+            is_short = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+            check_size(member.filename, math.prod(shape) * dtype.itemsize, member.compress_size)
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        yield {m.filename.removesuffix(".npy"): functools.partial(read, m) for m in members}
 
 
 def read_onnx(path: PathLike) -> Any:
@@ -115,75 +154,3 @@ def read_onnx(path: PathLike) -> Any:
     with blaming(f"{os.fspath(path)}: its weights are in another file, which cannot be read"):
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     return model
-
-
-def open_hdf5(path: PathLike, kind: Format) -> Any:
-    """An HDF5 file, or the one inside a .keras file."""
-    if kind is Format.hdf5:
-        return require("h5py").File(path, "r")
-    with zipfile.ZipFile(path) as archive:
-        return require("h5py").File(io.BytesIO(archive.read("model.weights.h5")), "r")
-
-
-def datasets(group: Any) -> dict[str, Array]:
-    """The arrays under an HDF5 group. Links are not followed, and no other file is read."""
-    found: dict[str, Array] = {}
-
-    def visit(name: str, item: Any) -> None:
-        if not hasattr(item, "dtype"):
-            return
-        if item.external or item.is_virtual:
-            raise InvalidArguments(f"{name}: expected data in this file, got a link to another")
-        array = np.asarray(item[()])
-        if item.attrs.get("dtype") == "bfloat16":  # Keras stores it as opaque bytes
-            array = array.view(DataType.bf16.numpy)
-        found[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
-
-    group.visititems(visit)
-    return found
-
-
-def arrays_of(tree: Any, path: str = "") -> dict[str, Array]:
-    """The tensors in nested dicts and lists, as a checkpoint has them, under dotted names."""
-    if _WEIGHT.search(path) and tree is not None and not hasattr(tree, "__array__"):
-        raise InvalidArguments(f"{path}: expected a tensor or an array, got {type(tree).__name__}")
-    if isinstance(tree, Mapping | list | tuple):
-        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-        parts = (arrays_of(value, f"{path}.{key}" if path else str(key)) for key, value in items)
-        return {name: array for part in parts for name, array in part.items()}
-    if not hasattr(tree, "detach"):
-        return {path: np.asarray(tree)} if hasattr(tree, "__array__") else {}
-    try:
-        tensor = tree.detach().cpu()
-        if str(tensor.dtype) == "torch.bfloat16":
-            return {path: tensor.float().numpy().astype(DataType.bf16.numpy)}
-        return {path: tensor.numpy()}
-    except (TypeError, RuntimeError, ValueError) as error:
-        raise InvalidArguments(f"{path}: NumPy cannot hold this tensor: {error}") from error
-
-
-def read_torch(path: PathLike) -> Any:
-    _verify_checksums(path)
-    try:
-        # Given a name, torch.load would choose its parser by the suffix.
-        with open(path, "rb") as file:
-            return require("torch").load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        raise InvalidArguments(
-            f"{os.fspath(path)}: expected only tensors, got "
-            f"{f'a pickled {culprit[1]}' if culprit else 'a damaged or foreign pickle'}, "
-            "which is never loaded; save model.state_dict() instead"
-        ) from error
-
-
-def _verify_checksums(path: PathLike) -> None:
-    """PyTorch writes them, unless told not to, but loads a damaged tensor without a word."""
-    with open(path, "rb") as file:
-        if file.read(len(_ZIP)) != _ZIP:  # the format before PyTorch 1.6 has none
-            return
-        with zipfile.ZipFile(file) as archive:
-            if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
-                raise InvalidArguments(
-                    f"{os.fspath(path)}: damaged; {damaged} does not match its checksum"
-                )

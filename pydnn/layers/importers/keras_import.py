@@ -1,14 +1,18 @@
 """`from_keras`: chooses a chain of recurrent layers, and turns their configs into ours."""
 
 import os
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.layers.cell import Cell
-from pydnn.layers.importers import keras_sources
+from pydnn.layers.importers import keras_probe, keras_sources
 from pydnn.layers.importers.common import (
     cell_from_blocks,
     checked_prefix,
@@ -17,34 +21,44 @@ from pydnn.layers.importers.common import (
     shaped,
 )
 from pydnn.layers.importers.files import Format, reading
-from pydnn.layers.importers.keras_sources import RECURRENT, Entry, Source, Spec
+from pydnn.layers.importers.keras_sources import Source, Weights
+from pydnn.layers.importers.keras_wiring import (
+    RECURRENT,
+    Entry,
+    Spec,
+    cells_of,
+    directions,
+    is_users_class,
+)
 from pydnn.layers.layer import Layer
 from pydnn.layers.rnn import Bidirectional, Rnn, model_of
 from pydnn.rnn.kinds import CellKind
 
 _KINDS = {"SimpleRNN": CellKind.vanilla_rnn, "GRU": CellKind.gru, "LSTM": CellKind.lstm}
-_ACTIVATIONS = {
-    "tanh": "tanh", "sigmoid": "logistic", "relu": "relu", "linear": "affine", "elu": "elu",
-    "softsign": "softsign", "softplus": "softplus", "leaky_relu": ("leaky_relu", 0.2),
-}  # fmt: skip
+_ACTIVATIONS: dict[str, Any] = {
+    **{name: name for name in ("tanh", "relu", "elu", "softsign", "softplus")},
+    "sigmoid": "logistic",
+    "linear": "affine",
+    "leaky_relu": ("leaky_relu", 0.2),
+}
 _HARD_SIGMOID_SLOPES = {2: 0.2, 3: 1 / 6}
+# What a CuDNN layer's config leaves unsaid.
+_CUDNN = {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
 
 # Layers that hand their input on unchanged at inference.
-_IDLE = (
-    "InputLayer", "Identity", "Dropout", "SpatialDropout1D", "GaussianDropout",
-    "GaussianNoise", "AlphaDropout", "ActivityRegularization",
-)  # fmt: skip
+_IDLE = re.compile(
+    r"InputLayer|Identity|(Gaussian|Alpha)?Dropout|SpatialDropout1D|GaussianNoise"
+    r"|ActivityRegularization"
+)
 # What computes the mask that the user now passes. Keras 3 adds the operations by itself.
 _MASK_OPERATIONS = ("Masking", "NotEqual", "Any")
 # Options that are read below, or that concern only training, speed or bookkeeping.
-_OPTIONS = frozenset((
-    "activation", "batch_input_shape", "cell", "dropout", "dtype", "go_backwards",
-    "implementation", "input_shape", "name", "recurrent_activation", "recurrent_dropout",
-    "reset_after", "return_sequences", "return_state", "seed", "stateful", "time_major",
-    "trainable", "unit_forget_bias", "units", "unroll", "use_bias", "use_cudnn",
-    "zero_output_for_mask",
-))  # fmt: skip
-_TRAINING_OPTIONS = ("_initializer", "_regularizer", "_constraint")
+_KNOWN_OPTION = re.compile(
+    r"(recurrent_)?(activation|dropout)|cell|go_backwards|reset_after|return_sequences|stateful"
+    r"|time_major|units|use_bias|zero_output_for_mask|(batch_)?input_shape|dtype|implementation"
+    r"|name|return_state|seed|trainable|unit_forget_bias|unroll|use_cudnn"
+    r"|.*_(initializer|regularizer|constraint)"
+)
 
 
 def from_keras(
@@ -54,21 +68,31 @@ def from_keras(
 
     `prefix` is the name of a layer or nested model, or the start of the names of a stack.
     `batch_first` and `stateful` are as Keras has them, unless given. A file needs only h5py.
+    A live source is run on a probe, and refused if it computes something else than the result.
     """
     prefix = checked_prefix(prefix)
     if isinstance(source, str | os.PathLike):
-        with reading(source, Format.keras, Format.hdf5) as kind:
-            return _model(keras_sources.from_file(source, kind), prefix, batch_first, stateful)
+        with (
+            reading(source, Format.keras, Format.hdf5) as kind,
+            keras_sources.open_file(source, kind) as saved,
+        ):
+            return _model(saved, _choose(saved, prefix), batch_first, stateful)
     if not hasattr(source, "get_weights"):
         raise InvalidArguments(
             f"source: expected a Keras layer, a model or a path, got {type(source).__name__}"
         )
-    return _model(keras_sources.from_object(source), prefix, batch_first, stateful)
+    live = keras_sources.from_object(source)
+    chain = _choose(live, prefix)
+    model = _model(live, chain, batch_first, stateful)
+    for doubt in keras_probe.check(source, chain, model, is_whole=not prefix):
+        warnings.warn(doubt, stacklevel=2)
+    return model
 
 
-def _model(source: Source, prefix: str, batch_first: bool | None, stateful: bool | None) -> Layer:
-    chain = _choose(source, prefix)
-    configs = [_directions(entry)[0]["config"] for entry in chain]
+def _model(
+    source: Source, chain: list[Entry], batch_first: bool | None, stateful: bool | None
+) -> Layer:
+    configs = [directions(entry)[0]["config"] for entry in chain]
 
     def shared(option: str) -> bool:
         if len(values := {bool(config.get(option)) for config in configs}) > 1:
@@ -76,12 +100,10 @@ def _model(source: Source, prefix: str, batch_first: bool | None, stateful: bool
         return values.pop()
 
     time_major, masks = shared("time_major"), any(entry.gets_mask for entry in chain)
-    unmasked = [entry for entry in chain if masks and not entry.gets_mask]
-    if unmasked:
-        names = listed(entry.name for entry in unmasked)
-        warnings.warn(f"as in Keras, the mask does not reach {names}", stacklevel=3)
+    if unmasked := [entry.name for entry in chain if masks and not entry.gets_mask]:
+        warnings.warn(f"as in Keras, the mask does not reach {listed(unmasked)}", stacklevel=3)
     return model_of(
-        [layer for entry in chain for layer in _layers(source, entry, entry in unmasked)],
+        [layer for entry in chain for layer in _layers(source, entry, masks > entry.gets_mask)],
         batch_first=not time_major if batch_first is None else batch_first,
         stateful=shared("stateful") if stateful is None else stateful,
         needs_mask=masks,
@@ -91,22 +113,24 @@ def _model(source: Source, prefix: str, batch_first: bool | None, stateful: bool
 def _choose(source: Source, prefix: str) -> list[Entry]:
     entries = source.entries
     parts = [entry.name for entry in entries if entry.kind in RECURRENT]
-    if not parts:
-        raise InvalidArguments(
-            f"source: expected a layer of class {', '.join(RECURRENT)}; "
-            f"got {listed(entry.kind for entry in entries)}"
-        )
     selected = [e for e in entries if f"{e.name}/".startswith(f"{prefix}/")]
     selected = selected or [e for e in entries if e.name.startswith(prefix)]
     chain = [entry for entry in selected if entry.kind in RECURRENT]
     if not chain:
+        _refuse_subclass(selected or (e for e in entries if prefix.startswith(f"{e.name}/")))
+    if not parts:
+        _refuse_subclass(entries)
+        raise InvalidArguments(
+            f"source: expected a layer of class {', '.join(RECURRENT)}; "
+            f"got {listed(entry.kind for entry in entries)}"
+        )
+    if not chain:
         raise choice_error(prefix, parts, "no recurrent layer")
-    if others := [
-        e.name for e in selected if e.kind not in (*RECURRENT, *_IDLE, *_MASK_OPERATIONS)
-    ]:
+    taken = (*RECURRENT, *_MASK_OPERATIONS)
+    if others := [e.name for e in selected if e.kind not in taken and not _is_idle(e)]:
         raise choice_error(prefix, parts, f"other layers too ({listed(others)})")
-    shares_state = any(side in chain for entry in chain for side in entry.side_inputs)
-    if shares_state or [_producer(entry.source) for entry in chain[1:]] != chain[:-1]:
+    shares_state = not set(chain).isdisjoint(side for e in chain for side in e.side_inputs)
+    if shares_state or not all(_follows(above, below) for below, above in pairwise(chain)):
         raise choice_error(prefix, parts, "recurrent layers that do not form one stack")
     if not prefix:
         start = _producer(chain[0].source)
@@ -116,69 +140,53 @@ def _choose(source: Source, prefix: str) -> list[Entry]:
     return chain
 
 
+def _refuse_subclass(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if is_users_class(entry.spec):
+            raise Unimplemented(
+                f"{entry.name}: {entry.kind} is a custom subclass, whose config does not describe "
+                "the layers inside it; pass such a layer itself, from the loaded model"
+            )
+
+
+def _follows(above: Entry, below: Entry) -> bool:
+    return _producer(above.source) is below and above.outer_axes == below.outer_axes
+
+
+def _is_idle(entry: Entry) -> bool:
+    return bool(_IDLE.fullmatch(entry.kind)) and not is_users_class(entry.spec)
+
+
 def _producer(entry: Entry | None) -> Entry | None:
     """The nearest layer at or before `entry` that computes something, or the model's input."""
-    while entry and entry.names and entry.kind in _IDLE:
+    while entry and entry.names and _is_idle(entry):
         entry = entry.source
     return entry
 
 
-def _directions(entry: Entry) -> list[Spec]:
-    if entry.kind != "Bidirectional":
-        return [entry.spec]
-    config = entry.spec["config"]
-    forward = config["layer"]
-    mirror = forward | {"config": forward["config"] | {"go_backwards": True}}
-    return [forward, config.get("backward_layer") or mirror]
-
-
-def _cell_specs(layer: Spec) -> dict[str, Spec]:
-    """A one-way layer's cells, by their slots in a .keras file."""
-    cell = layer["config"]["cell"] if layer["class_name"] == "RNN" else layer
-    if cell["class_name"] != "StackedRNNCells":
-        return {"cell": cell}
-    cells = cell["config"]["cells"]
-    return {f"cell/cells/{s}": c for s, c in zip(keras_sources.slots(cells), cells, strict=True)}
-
-
 def _layers(source: Source, entry: Entry, ignore_mask: bool) -> list[Layer]:
-    directions = _directions(entry)
-    places = ["forward_layer/", "backward_layer/"] if len(directions) == 2 else [""]
-    specs = {
-        place + slot: spec
-        for place, layer in zip(places, directions, strict=True)
-        for slot, spec in _cell_specs(layer).items()
-    }
-    for spec in (entry.spec, *directions, *specs.values()):
-        if keras_sources.is_users_class(spec):
+    ways, specs = directions(entry), cells_of(entry)
+    for spec in (entry.spec, *ways, *(cell.spec for cell in specs)):
+        if is_users_class(spec):
             raise Unimplemented(
                 f"{entry.name}: the class {spec['class_name']} is not Keras's own, "
                 "and may compute something else"
             )
-    for spec in (*directions, *specs.values()):
+    for spec in (*ways, *(cell.spec for cell in specs)):
         _check_options(entry.name, spec["config"])
-    arrays = iter(source.weights(entry, list(specs)))
-    cells = [_cell(entry.name, spec, arrays, source.version) for spec in specs.values()]
-    if unused := [array.shape for array in arrays]:
-        raise InvalidArguments(f"{entry.name}: unused weights of shapes {unused}")
-
-    config = directions[0]["config"]
+    cells = [
+        _cell(entry.name, cell.spec, weights, source.version)
+        for cell, weights in zip(specs, source.weights(entry, specs), strict=True)
+    ]
+    config = ways[0]["config"]
     sequences, backwards = config["return_sequences"], config["go_backwards"]
-    if len(directions) == 2:
+    if len(ways) == 2:
         if backwards or len(cells) > 2:
             option = "go_backwards" if backwards else "StackedRNNCells"
             raise Unimplemented(f"{entry.name}: {option} is not supported inside Bidirectional")
         merge = entry.spec["config"]["merge_mode"]
-        return [
-            Bidirectional(
-                cells[0],
-                cells[1],
-                merge,
-                sequences,
-                repeat_masked=not sequences,
-                ignore_mask=ignore_mask,
-            )
-        ]
+        masking = {"repeat_masked": not sequences, "ignore_mask": ignore_mask}
+        return [Bidirectional(cells[0], cells[1], merge, sequences, **masking)]
     zeros = config.get("zero_output_for_mask", False)
     if zeros and not sequences:
         raise Unimplemented(f"{entry.name}: zero_output_for_mask needs return_sequences")
@@ -192,32 +200,45 @@ def _layers(source: Source, entry: Entry, ignore_mask: bool) -> list[Layer]:
 
 def _check_options(name: str, config: dict[str, Any]) -> None:
     for option, value in config.items():
-        if value and option not in _OPTIONS and not option.endswith(_TRAINING_OPTIONS):
+        if value and not _KNOWN_OPTION.fullmatch(option):
             raise Unimplemented(f"{name}: the option {option}={value!r} is not supported")
 
 
-def _cell(name: str, spec: Spec, arrays: Iterator[Array], version: int) -> Cell:
-    config, kind = spec["config"], _KINDS.get(spec["class_name"].removesuffix("Cell"))
+def _cell(name: str, spec: Spec, weights: Weights, version: int) -> Cell:
+    config, is_cudnn = spec["config"], spec["class_name"].startswith("CuDNN")
+    kind = _KINDS.get(spec["class_name"].removeprefix("CuDNN").removesuffix("Cell"))
     if kind is None:
         raise Unimplemented(f"{name}: the class {spec['class_name']} is not supported")
+    if is_cudnn:
+        config = config | _CUDNN | {"reset_after": kind.is_gru}
     if config.get("reset_after"):
         kind = CellKind.lbr_gru
+    roles = keras_sources.ROLES[: 2 + bool(config["use_bias"])]
+    if missing := [role for role in roles if role not in weights]:
+        raise InvalidArguments(
+            f"{name}: {missing[0]} is missing; has the layer been built? A .keras file also has no "
+            "weights for a layer that shares its cell with another: pass the live model."
+        )
+    if unused := weights.keys() - set(roles):
+        raise InvalidArguments(f"{name}: unused weights {listed(sorted(unused))}")
 
-    def take(weight: str, *shape: int | str) -> Array:
-        if (array := next(arrays, None)) is None:
-            raise InvalidArguments(f"{name}: {weight} is missing; has the layer been built?")
-        return shaped(f"{name}: {weight}", array, *shape)
+    def take(role: str, *shape: int | str) -> Array:
+        return shaped(f"{name}: {role}", weights[role](), *shape)
 
     H, width = config["units"], kind.gates * config["units"]
-    W, R = take("kernel", "C", width), take("recurrent_kernel", H, width)
-    biases: Sequence[Array] = []
-    if config["use_bias"]:
+    W, R = take("kernel", "C", width).T, take("recurrent_kernel", H, width).T
+    biases = []
+    if is_cudnn:
+        # Each gate's block holds the elements of its [H, inputs] matrix, in order.
+        W, R = (np.vstack([b.T.reshape(H, -1) for b in np.split(M, kind.gates)]) for M in (W, R))
+        biases = np.split(take("bias", 2 * width), 2)
+    elif config["use_bias"]:
         biases = list(take("bias", 2, width)) if kind.is_lbr else [take("bias", width)]
     options = ["activation"] * kind.states
     if kind is not CellKind.vanilla_rnn:
         options.insert(0, "recurrent_activation")
     functions = [_activation(f"{name}: {option}", config[option], version) for option in options]
-    return cell_from_blocks(kind, W.T, R.T, biases, activations=functions)
+    return cell_from_blocks(kind, W, R, biases, activations=functions)
 
 
 def _activation(name: str, function: Any, version: int) -> Any:

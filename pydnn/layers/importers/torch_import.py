@@ -1,7 +1,9 @@
 """`from_torch`. It reads arrays by their keys, so only modules and .pt files need PyTorch."""
 
+import contextlib
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import unknown
 from pydnn.layers.cell import Cell
+from pydnn.layers.importers import torch_probe
 from pydnn.layers.importers.common import (
     cell_from_blocks,
     checked_prefix,
@@ -16,13 +19,17 @@ from pydnn.layers.importers.common import (
     listed,
     shaped,
 )
-from pydnn.layers.importers.files import Format, arrays_of, reading
-from pydnn.layers.importers.weights import read_weights
+from pydnn.layers.importers.files import Format, Stored, reading
+from pydnn.layers.importers.torch_derived import weight_behind, with_derived_weights
+from pydnn.layers.importers.torch_files import tensors_of
+from pydnn.layers.importers.torch_modules import module_tensors
+from pydnn.layers.importers.weights import open_arrays
 from pydnn.layers.layer import Layer
 from pydnn.layers.rnn import Bidirectional, Rnn, model_of
 from pydnn.rnn.kinds import CellKind
 
 _KEY = re.compile(r"(.*?)weight_[ih]h(_l\d+(_reverse)?)?", re.DOTALL)
+_FORMATS = (Format.torch, Format.safetensors, Format.npz)
 _KINDS = {1: CellKind.vanilla_rnn, 3: CellKind.lbr_gru, 4: CellKind.lstm}
 
 
@@ -36,48 +43,67 @@ def from_torch(
     """The RNN, GRU or LSTM (or single cell) in a module, state dict, .pt or .safetensors file.
 
     `prefix` chooses it among other weights. Only a module records `batch_first`, without which a
-    3-D input is refused, and `nonlinearity`, which a vanilla RNN needs.
+    3-D input is refused, and `nonlinearity`, which a vanilla RNN needs. A module is run on a
+    probe, and refused if it computes something else than the result does.
     """
-    modules = dict(source.named_modules()) if hasattr(source, "named_modules") else {}
-    arrays = _arrays(source.state_dict() if modules else source)
-    leaves = [f"{name}." for name, module in modules.items() if not list(module.children())]
-    part = _choose(list(arrays), [name for name in leaves if name != "."], checked_prefix(prefix))
-    reader = _Reader({key: array for key, array in arrays.items() if key.startswith(part)}, part)
-
-    if (module := modules.get(part.removesuffix("."))) is not None:
-        if batch_first is None:
-            # A single cell has no time axis. A traced module has one, and forgets which.
-            batch_first = getattr(module, "batch_first", False if reader.is_single_cell else None)
-        recorded = getattr(module, "nonlinearity", nonlinearity)
-        if nonlinearity not in (None, recorded):
+    prefix, modules = checked_prefix(prefix), {}
+    with contextlib.ExitStack() as stack:
+        if hasattr(source, "named_modules"):
+            modules, tensors = dict(source.named_modules()), module_tensors(source)
+        elif isinstance(source, Mapping):
+            tensors = tensors_of(source, prefix)
+        elif isinstance(source, str | os.PathLike):
+            kind = stack.enter_context(reading(source, *_FORMATS))
+            tensors = stack.enter_context(open_arrays(source, kind, prefix))
+        else:
             raise InvalidArguments(
-                f"nonlinearity: expected the module's {recorded!r}, got {nonlinearity!r}"
+                f"source: expected a module, a state dict or a path, got {type(source).__name__}"
             )
-        nonlinearity = recorded
-        if getattr(module, "mode", None) == "AUGRU":  # pydnn.torch's, with a GRU's keys
-            reader.kind = CellKind.lbr_augru if module.linear_before_reset else CellKind.augru
-    layers = reader.layers(_activation(reader.kind, nonlinearity))
-    return model_of(layers, batch_first=batch_first, stateful=stateful)
+        leaves = [f"{name}." for name, m in modules.items() if name and not list(m.children())]
+        part = _choose(list(tensors), leaves, prefix)
+        arrays = {key: read for key, read in tensors.items() if key.startswith(part)}
+        reader = _Reader(with_derived_weights(arrays), part)
+        if (module := modules.get(part.removesuffix("."))) is not None:
+            if batch_first is None:
+                # A single cell has no time axis. A traced module has one, and forgets which.
+                batch_first = getattr(module, "batch_first", False if reader.is_cell else None)
+            nonlinearity = _nonlinearity_of(module, nonlinearity)
+            if getattr(module, "mode", None) == "AUGRU":  # pydnn.torch's, with a GRU's keys
+                reader.kind = CellKind.lbr_augru if module.linear_before_reset else CellKind.augru
+        layers = reader.layers(_activation(reader.kind, nonlinearity))
+    model = model_of(layers, batch_first=batch_first, stateful=stateful)
+    if module is not None:
+        for doubt in torch_probe.check(_lineage(modules, prefix, part), model, reader.is_cell):
+            warnings.warn(doubt, stacklevel=2)
+    return model
 
 
-def _arrays(source: Any) -> dict[str, Array]:
-    if isinstance(source, Mapping):
-        return arrays_of(source)
-    if not isinstance(source, str | os.PathLike):
-        raise InvalidArguments(
-            f"source: expected a module, a state dict or a path, got {type(source).__name__}"
-        )
-    with reading(source, Format.torch, Format.safetensors, Format.npz):
-        return read_weights(source)
+def _lineage(modules: Mapping[str, Any], prefix: str, part: str) -> list[tuple[str, Any]]:
+    """The modules from the one that `prefix` selects down to the one that holds the weights."""
+    start = prefix.removesuffix(".")
+    return [
+        (name, module)
+        for name, module in modules.items()
+        if (not name or part.startswith(f"{name}."))
+        and (name.startswith(start) or name == part.removesuffix("."))
+    ]
+
+
+def _nonlinearity_of(module: Any, given: str | None) -> str | None:
+    recorded = getattr(module, "nonlinearity", given)
+    if given not in (None, recorded):
+        raise InvalidArguments(f"nonlinearity: expected the module's {recorded!r}, got {given!r}")
+    return recorded
 
 
 def _choose(keys: Sequence[str], modules: Sequence[str], prefix: str) -> str:
     """What the keys of the one selected part begin with."""
-    parts = list(dict.fromkeys(match[1] for key in keys if (match := _KEY.fullmatch(key))))
+    matches = (_KEY.fullmatch(weight_behind(key) or key) for key in keys)
+    parts = list(dict.fromkeys(match[1] for match in matches if match))
     if not parts:
         raise InvalidArguments(
             f"source: expected recurrent weights such as weight_ih_l0, got {listed(keys)}. "
-            "If PyTorch has quantized the module, import the float one and call quantize()."
+            "If PyTorch has quantized the module, pass the module and not its state dict."
         )
     # "rnn" means the module of that name, not "rnn2" as well.
     start = f"{prefix}." if any(key.startswith(f"{prefix}.") for key in keys) else prefix
@@ -109,10 +135,10 @@ def _activation(kind: CellKind, nonlinearity: str | None) -> str:
 class _Reader:
     """Takes the arrays of one part, each once, so that what is left over can be named."""
 
-    def __init__(self, arrays: dict[str, Array], part: str) -> None:
+    def __init__(self, arrays: dict[str, Stored], part: str) -> None:
         self._arrays, self._part = arrays, part
         self._first = first = "" if self._has("weight_ih") or self._has("weight_hh") else "_l0"
-        self.is_single_cell = not first
+        self.is_cell = not first
         self._has_bias = any(key.startswith(f"{part}bias_") for key in arrays)
         self._has_projection = self._has(f"weight_hr{first}")
         self._rows, self._units = self._get(f"weight_hh{first}", "G·H", "H").shape
@@ -145,17 +171,12 @@ class _Reader:
             return array
 
         rows, units = self._rows, self._units
-        return cell_from_blocks(
-            self.kind,
-            take("weight_ih", rows, inputs),
-            take("weight_hh", rows, units),
-            [take("bias_ih", rows), take("bias_hh", rows)] if self._has_bias else [],
-            (1, 0, 2) if self.kind.is_gru else None,  # PyTorch has reset before update
-            weights_projection=take("weight_hr", units, rows // 4).T
-            if self._has_projection
-            else None,
-            activation=activation,
-        )
+        W, R = take("weight_ih", rows, inputs), take("weight_hh", rows, units)
+        biases = [take("bias_ih", rows), take("bias_hh", rows)] if self._has_bias else []
+        P = take("weight_hr", units, rows // 4).T if self._has_projection else None
+        order = (1, 0, 2) if self.kind.is_gru else None  # PyTorch has reset before update
+        options = {"weights_projection": P, "activation": activation}
+        return cell_from_blocks(self.kind, W, R, biases, order, **options)
 
     def _has(self, name: str) -> bool:
         return self._part + name in self._arrays
@@ -163,4 +184,4 @@ class _Reader:
     def _get(self, name: str, *shape: int | str) -> Array:
         if not self._has(name):
             raise InvalidArguments(f"{self._part}{name}: missing; there is {listed(self._arrays)}")
-        return shaped(self._part + name, self._arrays[self._part + name], *shape)
+        return shaped(self._part + name, self._arrays[self._part + name](), *shape)

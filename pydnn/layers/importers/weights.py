@@ -1,33 +1,35 @@
 """`read_weights`: the arrays that the importers leave behind."""
 
-import numpy as np
+import contextlib
+from collections.abc import Iterator
 
 from pydnn.core.dtypes import Array
-from pydnn.layers.importers.files import (
-    Format,
-    PathLike,
-    arrays_of,
-    datasets,
-    open_hdf5,
-    read_onnx,
-    read_safetensors,
-    read_torch,
-    reading,
-)
+from pydnn.layers.importers import files, hdf5
+from pydnn.layers.importers.files import Format, PathLike, Stored
 from pydnn.layers.importers.onnx_graph import Graph
+from pydnn.layers.importers.torch_files import read_torch, tensors_of
 
 
 def read_weights(path: PathLike) -> dict[str, Array]:
     """Every array in a safetensors, PyTorch, Keras, HDF5, ONNX or .npz file, by name."""
-    with reading(path, *Format) as kind:
-        if kind is Format.safetensors:
-            return read_safetensors(path)[0]
-        if kind is Format.torch:
-            return arrays_of(read_torch(path))
+    with files.reading(path, *Format) as kind:
         if kind is Format.onnx:
-            return Graph.of(read_onnx(path)).all_constants()
-        if kind is Format.npz:
-            with np.load(path, allow_pickle=False) as archive:
-                return dict(archive)
-        with open_hdf5(path, kind) as file:
-            return datasets(file)
+            return Graph.of(files.read_onnx(path)).all_constants()
+        with open_arrays(path, kind) as arrays:
+            return {name: read() for name, read in arrays.items()}
+
+
+@contextlib.contextmanager
+def open_arrays(path: PathLike, kind: Format, wanted: str = "") -> Iterator[dict[str, Stored]]:
+    """The arrays of a file that is not ONNX. `wanted` is the start of the names that matter."""
+    if kind is Format.safetensors:
+        with files.open_safetensors(path) as (arrays, _):
+            yield arrays
+    elif kind is Format.npz:
+        with files.open_npz(path) as arrays:
+            yield arrays
+    elif kind is Format.torch:
+        yield tensors_of(read_torch(path), wanted)
+    else:
+        with hdf5.open_hdf5(path, kind) as file:
+            yield hdf5.contents(file)[0]
