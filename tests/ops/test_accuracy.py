@@ -41,6 +41,20 @@ def test_the_l2_norm_of_a_million_like_elements(shape, axis, size):
     assert_allclose(y, MILLION**-0.5, rtol=2e-5)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "f"])
+@pytest.mark.parametrize(("rows", "depth"), [(1, MILLION), (9, 70_000), (9, 8192)])
+def test_a_deep_inner_product_of_like_terms(rows, depth, dtype):
+    x, w = np.full((rows, depth), 0.1, "f"), np.full((3, depth), 127, dtype)
+    y = run(pydnn.InnerProductDesc(x, w), pydnn.Attr(weights_scales=1), "jit", src=x, weights=w)
+    assert_allclose(y, 12.7 * depth, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_deep_products_take_each_term_once(dtype):
+    assert_jit_equals_ref(pydnn.InnerProductDesc(md(1, 8195), md(150, 8195, dtype=dtype)))
+    assert_jit_equals_ref(pydnn.ConvDesc(md(1, 1031, 5, 6), md(37, 1031, 3, 3, dtype=dtype)))
+
+
 def test_long_windows_take_each_term_once():
     x, width = md(1, 3, 2, 2 * RUN + 30), 2 * RUN + 5
     assert_jit_equals_ref(pydnn.PoolDesc("avg", x, kernel=(2, width), strides=1, padding=(0, 3)))

@@ -22,6 +22,7 @@ from pydnn.codegen.dsl import (
     when,
     while_,
 )
+from pydnn.codegen.gemm.deep import define_deep
 from pydnn.codegen.gemm.precision import Precision
 from pydnn.codegen.gemm.tile import (
     PANEL,
@@ -41,7 +42,7 @@ _PREFETCH_BYTES = 16384  # far enough ahead for weights in main memory: 5% on la
 
 
 @routine
-def multiply(name: str, isa: Isa, precision: Precision) -> None:
+def multiply(name: str, isa: Isa, precision: Precision, is_deep: bool = False) -> None:
     """`multiply(rows, vectors, operand, panel, sums, block)`: see `Tiles`."""
     heights = [1, *range(tile_rows(isa.geometry), 1, -1)]  # the commonest first
     for rows in heights:
@@ -53,10 +54,13 @@ def multiply(name: str, isa: Isa, precision: Precision) -> None:
                 with loop(done.value, vectors - (width - 1), width, is_outer=True) as vector:
                     _tile(isa, precision, rows, width, product.from_vector(vector, isa.lanes))
                     done.value = vector + width
-    with function(name, 6) as (height, *rest), cases() as case:
+    shallow = "multiply_run" if is_deep else name
+    with function(shallow, 6) as (height, *rest), cases() as case:
         for rows in heights:
             with case(height.equals(rows)):
                 call(f"tile_{rows}_rows", *rest)
+    if is_deep:
+        define_deep(name, shallow, isa, precision)
 
 
 def _widths(rows: int) -> list[int]:

@@ -38,6 +38,7 @@ from pydnn.codegen.dsl import (
     shuffle,
     when,
 )
+from pydnn.codegen.gemm.deep import is_deep
 from pydnn.codegen.gemm.microkernel import multiply
 from pydnn.codegen.gemm.precision import Precision
 from pydnn.codegen.gemm.tile import PANEL, Product, panel_row_size
@@ -97,7 +98,8 @@ class Panels:
     def product(
         self, at: Address, offsets: Address = NOWHERE, depth: Count | None = None
     ) -> Product:
-        tiles = multiply(self.isa, self.precision)
+        deep = depth is None and is_deep(self.precision, self.segments * self.depth)
+        tiles = multiply(self.isa, self.precision, deep)
         return Product(tiles, at, self.pitch, depth or Count(self.groups), self.segments, offsets)
 
     def pack(
