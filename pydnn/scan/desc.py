@@ -84,10 +84,8 @@ class ScanDesc:
 
     def resized(self, *, T: int | None = None, MB: int | None = None) -> "ScanDesc":
         """The same cell at other sizes. Nothing is traced or compiled again."""
-        other = object.__new__(ScanDesc)
         T = self.T if T is None else integer("T", T)
-        vars(other).update(vars(self), T=T, MB=self.MB if MB is None else integer("MB", MB))
-        return other
+        return desc_of(self.step, self.cell, T, self.MB if MB is None else integer("MB", MB))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a descriptor does not change; make another with a new {name}")
@@ -106,6 +104,13 @@ class ScanDesc:
         )
         head = f"ScanDesc({self.name}, T={self.T}, MB={self.MB}{options})"
         return f"{head}\n{G.listing(self.cell.step.graph)}"
+
+
+def desc_of(step: Callable[..., Any], cell: Cell, T: int, MB: int) -> ScanDesc:
+    """For a step that has been traced."""
+    desc = object.__new__(ScanDesc)
+    vars(desc).update(step=step, cell=cell, T=T, MB=MB)
+    return desc
 
 
 def _described(role: str, tensors: object) -> dict[str, MemoryDesc]:

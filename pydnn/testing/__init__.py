@@ -3,5 +3,6 @@
 from pydnn.testing.gradients import check_gradients
 from pydnn.testing.report import Report
 from pydnn.testing.rnn import check_rnn
+from pydnn.testing.scan import check_scan
 
-__all__ = ["Report", "check_gradients", "check_rnn"]
+__all__ = ["Report", "check_gradients", "check_rnn", "check_scan"]
