@@ -1,0 +1,227 @@
+"""Values that must be known while a graph is built: shapes, axes and conditions.
+
+Such a value is a node like any other, and is worked out only when an operator asks for it. Its
+elements may be sizes in symbols, so that arithmetic on a length does not tie the plan to it.
+"""
+
+import contextlib
+import contextvars
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import pydnn.graph as G
+from pydnn.core import sizes
+from pydnn.core.dtypes import Array
+from pydnn.core.errors import InvalidArguments
+from pydnn.core.sizes import Dim, Size
+from pydnn.graph.evaluation import value_of
+from pydnn.graph.graph import dependents, in_order, with_sizes
+
+Numbers: TypeAlias = G.Node | Sequence[float] | float
+"""An input, or the attribute that it was in an older opset."""
+
+_MOST_SYMBOLIC = 64
+_MOST_ELEMENTS = 1 << 24
+"""For all that one reading works out."""
+
+
+class DependsOnData(BaseException):
+    """The graph cannot be built before `node` is computed or, without one, at all.
+
+    This is no failure, so it passes the handlers that blame the model for those.
+    """
+
+    def __init__(self, node: G.Node | None = None) -> None:
+        self.node = node
+
+
+@dataclass
+class _Memory:
+    values: dict[G.Node, Array] = field(default_factory=dict)
+    allowance: int = _MOST_ELEMENTS
+
+
+_MEMORY: contextvars.ContextVar[_Memory] = contextvars.ContextVar("known")
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Answers hold under the guards of one plan, so they last for one reading."""
+    token = _MEMORY.set(_Memory())
+    try:
+        yield
+    finally:
+        _MEMORY.reset(token)
+
+
+def known(x: G.Node) -> Array:
+    """The value. It is an array of objects if it holds sizes in symbols."""
+    memory = _MEMORY.get(None) or _Memory()
+    nodes = [node for node in in_order([x], memory.values) if node not in memory.values]
+    if any(node.op == "parameter" or node.kind in ("control", "product") for node in nodes):
+        raise DependsOnData(x)
+    for node in nodes:
+        memory.allowance -= 0 if node.op == "constant" else sizes.example(node.size)
+        if memory.allowance < 0:
+            raise DependsOnData(x)
+        with np.errstate(all="ignore"):
+            memory.values[node] = _value(node, [memory.values[each] for each in node.inputs])
+    return memory.values[x]
+
+
+def dims(x: Numbers) -> list[Dim]:
+    values = known(x) if isinstance(x, G.Node) else np.array(x, None if np.size(x) else int)
+    if (x.dtype if isinstance(x, G.Node) else values.dtype).kind not in "iu":
+        raise InvalidArguments(f"expected integers, got {values.dtype}")
+    return values.ravel().tolist()
+
+
+def ints(x: Numbers) -> list[int]:
+    return [int(each) for each in dims(x)]
+
+
+def floats(x: Numbers) -> list[float]:
+    values = _pinned(known(x), x.dtype) if isinstance(x, G.Node) else np.array(x)
+    return [float(each) for each in values.ravel()]
+
+
+def dim(x: Numbers) -> Dim:
+    if len(values := dims(x)) != 1:
+        raise InvalidArguments(f"expected one integer, got {values}")
+    return values[0]
+
+
+def truth(x: G.Node) -> bool:
+    if x.dtype != G.BOOL or not sizes.equal(x.size, 1):
+        raise InvalidArguments(f"expected one truth value, got {x.type}")
+    return bool(known(x).item())
+
+
+def fixed(x: G.Node) -> Array | None:
+    """The value, if it is made of constants alone. For choices that are only faster."""
+    for node in in_order([x]):
+        if node.op in ("parameter", "size") or not isinstance(node.size, int):
+            return None
+    with contextlib.suppress(DependsOnData):
+        return known(x)
+    return None
+
+
+def folded(x: G.Node) -> G.Node:
+    """A constant in place of a scalar that is one."""
+    value = fixed(x) if x.size == 1 and x.number is None else None
+    return x if value is None else G.constant(value)
+
+
+def from_dims(values: Sequence[Dim]) -> G.Node:
+    """An s64 vector."""
+    if all(isinstance(value, int) for value in values):
+        return G.constant(np.array(values, G.S64))
+    return G.stack([G.size_value(value) for value in values], 0)
+
+
+def deciding(x: G.Node) -> list[G.Node]:
+    """The parameters that would make x known, if guarding them by value would take few plans:
+    x is one of them, or is whole-number arithmetic on them. Otherwise none."""
+    nodes = in_order([x])
+    parameters = [node for node in nodes if node.op == "parameter"]
+    varying = dependents(nodes, parameters)
+    is_copy = all(node.kind == "view" or node.op in ("parameter", "cast") for node in varying)
+    is_arithmetic = all(
+        node.op == "parameter" or _is_symbolic(node) or node.op in ("and", "or", "xor", "not")
+        for node in varying
+    ) and all(node.dtype.kind != "f" and _is_small(node) for node in varying)
+    is_short = all(sizes.example(node.size) <= 1 << 12 for node in parameters)
+    return parameters if is_short and (is_copy or is_arithmetic) else []
+
+
+def _truncated(a: Dim, b: Dim) -> Dim:
+    if not b:
+        return 0
+    a, b = (-a, -b) if b < 0 else (a, b)
+    return a // b if a >= 0 else -(-a // b)
+
+
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "abs": lambda a: a if a >= 0 else -a,
+    "relu": lambda a: a if a >= 0 else 0,
+    "quotient": _truncated,
+    "remainder": lambda a, b: a - _truncated(a, b) * b,
+    "maximum": max,
+    "minimum": min,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": sizes.equal,
+    "where": lambda condition, a, b: a if condition else b,
+}
+_MOVED = ("concat", "gather", "pad", "checked", "cast", "sum", "prod")
+
+
+def _is_small(node: G.Node) -> bool:
+    return isinstance(node.size, int) and node.size <= _MOST_SYMBOLIC
+
+
+def _is_symbolic(node: G.Node) -> bool:
+    is_whole = node.dtype.kind == "b" or (node.dtype.kind == "i" and node.dtype.itemsize >= 4)
+    has_rule = node.op in _SYMBOLIC or node.op in _MOVED or node.kind == "view"
+    return is_whole and has_rule and all(map(_is_small, (node, *node.inputs)))
+
+
+def _value(node: G.Node, arrays: list[Array]) -> Array:
+    if node.op == "size":
+        return np.array(node.attrs["size"], object)
+    if any(array.dtype == object for array in arrays) and _is_symbolic(node):
+        result = _symbolic(node, arrays)
+        is_open = any(isinstance(each, Size) for each in result.flat)
+        return result if is_open else _pinned(result, node.dtype)
+    arrays = [_pinned(array, x.dtype) for array, x in zip(arrays, node.inputs, strict=True)]
+    value: Array = value_of(node, arrays, _Pins())
+    return value
+
+
+def _symbolic(node: G.Node, arrays: list[Array]) -> Array:
+    if node.op in _SYMBOLIC:
+        return np.array(np.frompyfunc(_SYMBOLIC[node.op], len(arrays), 1)(*arrays), object)
+    if node.op == "cast":
+        return _pinned(arrays[0], G.S64) != 0 if node.dtype == G.BOOL else arrays[0]
+    if node.op in ("sum", "prod"):
+        ufunc = np.add if node.op == "sum" else np.multiply
+        return np.array(functools.reduce(_keeping(ufunc), node.attrs["axes"], arrays[0]), object)
+    if node.op == "gather":
+        arrays = [arrays[0], _pinned(arrays[1], G.S64)]
+    return np.array(node.operator.numpy(*arrays, **_pinned_attributes(node)), object)
+
+
+def _keeping(ufunc: np.ufunc) -> Callable[[Array, int], Any]:
+    return lambda array, axis: ufunc.reduce(array, axis, keepdims=True)
+
+
+def _pinned_attributes(node: G.Node) -> dict[str, Any]:
+    return {name: with_sizes(value, _Pins()) for name, value in node.attrs.items()}
+
+
+def _pinned(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Without symbols, to whose values the plan is then tied. Integers wrap around."""
+    if array.dtype != object:
+        return array
+    wrapped = [int(each) % 2**64 for each in array.flat]
+    return np.array(wrapped, np.uint64).astype(dtype).reshape(array.shape)
+
+
+class _Pins(dict[str, int]):
+    """Every symbol's value. To ask for one ties the plan to it."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> int:
+        return int(sizes.symbol(name))

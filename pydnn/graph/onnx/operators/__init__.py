@@ -1,0 +1,15 @@
+"""The operators by family. Importing a module enters its operators in the table."""
+
+from pydnn.graph.onnx.operators import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    signals,
+    spatial,
+)

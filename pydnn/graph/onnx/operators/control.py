@@ -1,0 +1,250 @@
+"""If, Loop and Scan, and the sequences in which a scripted loop collects its outputs.
+
+Where shapes differ between branches or from one turn to the next, no one graph can say it. These
+then raise `DependsOnData`, and the caller runs their bodies one at a time.
+"""
+
+from collections.abc import Sequence
+
+import pydnn.graph as G
+from pydnn.core.errors import Error
+from pydnn.core.sizes import Dim, equal
+from pydnn.graph import Node
+from pydnn.graph.graph import dependents, in_order, replaced
+from pydnn.graph.node import are_equal, with_axis
+from pydnn.graph.onnx.known import DependsOnData, deciding, dim, fixed, truth
+from pydnn.graph.onnx.model import Body, Operation
+from pydnn.graph.onnx.operators.indexing import flat
+from pydnn.graph.onnx.reader import Scope, Stacks, Value, parameter
+from pydnn.graph.onnx.table import axis_of, expect, moved, operator
+from pydnn.graph.onnx.tensors import widened
+
+_TRUE = G.constant(True)
+
+
+def _tensors(values: Sequence[Value]) -> list[Node]:
+    if not all(isinstance(x, Node) for x in values):
+        raise DependsOnData
+    return [x for x in values if isinstance(x, Node)]
+
+
+def _agree(a: Node, b: Node) -> bool:
+    return a.dtype == b.dtype and are_equal(a.shape, b.shape)
+
+
+def _closed(roots: Sequence[Node], outer: set[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """The roots with parameters in place of the outer nodes that they read; those parameters; and
+    those nodes. Constants stay inside, where passes can see them."""
+    captured = [x for x in in_order(roots, outer) if x in outer]
+    parameters = [G.parameter(f"outer{index}", *x.type) for index, x in enumerate(captured)]
+    return replaced(roots, dict(zip(captured, parameters, strict=True))), parameters, captured
+
+
+def _varying(roots: Sequence[Node]) -> set[Node]:
+    nodes = in_order(roots)
+    return dependents(nodes, (x for x in nodes if x.op == "parameter"))
+
+
+@operator("If", is_typed=True)
+def branch(
+    condition: Node, *, op: Operation, scope: Scope, then_branch: Body, else_branch: Body
+) -> Sequence[Value]:
+    try:
+        is_true = truth(condition)
+    except DependsOnData:
+        # With such an input known, the other branch costs nothing, and need not even be valid.
+        if (inputs := deciding(condition)) and all(x in scope.inputs for x in inputs):
+            raise
+    else:
+        return scope.call(then_branch if is_true else else_branch, [])
+    try:
+        then, otherwise = (_tensors(scope.call(body, [])) for body in (then_branch, else_branch))
+    except Error:  # no error, unless that branch is taken
+        raise DependsOnData from None
+    if len(then) != len(otherwise) or not all(map(_agree, then, otherwise)):
+        raise DependsOnData
+    seen = [scope.values[name] for name in op.reads]
+    outer = _varying(
+        [y for x in seen for y in (x.nodes if isinstance(x, Stacks) else _tensors([x]))]
+    )
+    outputs, parameters, captured = _closed([*map(widened, then + otherwise)], outer)
+    sides = (outputs[: len(then)], outputs[len(then) :])
+    graphs = [G.Graph(tuple(parameters), tuple(side)) for side in sides]
+    results = G.branch(G.reshape(condition, ()), graphs[0], graphs[1], captured)
+    return [G.cast(y, like.dtype) for y, like in zip(results, then, strict=True)]
+
+
+class _Turns:
+    """Builds a loop, whose body is read once, on parameters."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._prefix = f"loop{scope.depth}."
+        self.index = G.parameter(f"{self._prefix}index", (), G.S64)
+        self._carried = {self.index: G.size_value(0)}
+
+    def carry(self, start: Node) -> Node:
+        inside = parameter(f"{self._prefix}{len(self._carried)}", *start.type)
+        self._carried[widened(inside)] = widened(start)
+        return inside
+
+    def run(
+        self,
+        count: Node | None,
+        going: tuple[Node, Node],
+        updates: Sequence[Node],
+        collected: Sequence[Node] = (),
+        turns: Dim = 0,
+    ) -> tuple[list[Node], list[Node]]:
+        """`going` has the condition at first and after a turn, and `updates` the next value of
+        each that is carried. Gives the last of those, and all `turns` values of each collected."""
+        news = [self.index + 1, *map(widened, updates)]
+        if not all(map(_agree, news, self._carried)):
+            raise DependsOnData
+        for y in map(widened, collected):
+            stack = self.carry(G.full((turns, *y.shape), 0, y.dtype))
+            news.append(G.scatter(stack, flat(self.index), G.reshape(y, (1, *y.shape))))
+        first, again = going
+        if count is not None:
+            first, again = first & (count > 0), again & (news[0] < count)
+        roots, own = (
+            [again, *news],
+            [G.parameter(f"{self._prefix}going", (), G.BOOL), *self._carried],
+        )
+        outer = _varying(roots) - dependents(in_order(roots), own)
+        outputs, parameters, captured = _closed(roots, outer)
+        body = G.Graph((*own, *parameters), tuple(outputs))
+        results = G.loop(body, [first, *self._carried.values(), *captured])[2:]
+        ends = [G.cast(y, x.dtype) for y, x in zip(results, [*updates, *collected], strict=True)]
+        return ends[: len(updates)], ends[len(updates) :]
+
+
+@operator("Loop", is_typed=True)
+def loop(
+    count: Node | None = None,
+    condition: Node | None = None,
+    *starts: Value,
+    scope: Scope,
+    body: Body,
+) -> Sequence[Value]:
+    turns = _Turns(scope)
+    first = _TRUE if condition is None else G.reshape(condition, ())
+    # In the body, a sequence is one marker, so that what follows the marker is what a turn adds.
+    markers = [G.parameter(f"sequence{scope.depth}.{i}", (1,)) for i in range(len(starts))]
+    carried = [
+        Stacks((marker,)) if isinstance(x, Stacks) else turns.carry(*_tensors([x]))
+        for x, marker in zip(starts, markers, strict=True)
+    ]
+    is_going = G.full(() if condition is None else condition.shape, True, G.BOOL)
+    try:
+        again, *results = scope.call(body, [turns.index, is_going, *carried])
+    except Error:  # no error, unless the loop takes a turn
+        raise DependsOnData from None
+    expect(len(results) >= len(starts), "its body gives too few values")
+    again = G.reshape(*_tensors([again]), ())  # type: ignore[call-arg]
+    updates, collected = [], []
+    for inside, result in zip(carried, results, strict=False):
+        if not isinstance(inside, Stacks):
+            updates += _tensors([result])
+        elif isinstance(result, Stacks) and result.nodes[:-1] == inside.nodes:
+            collected.append(result.nodes[-1])
+        else:
+            raise DependsOnData
+    collected += _tensors(results[len(starts) :])
+    if not set(markers).isdisjoint(in_order([again, *updates, *collected])):
+        raise DependsOnData
+
+    count, total = None if count is None else G.reshape(count, ()), 0
+    if collected:
+        if count is None or not fixed(again) or not truth(first) or not (total := dim(count)) > 0:
+            raise DependsOnData
+    ends, stacks = map(iter, turns.run(count, (first, again), updates, collected, total))
+    finals: list[Value] = []
+    for start in starts:
+        if isinstance(start, Stacks):
+            added = next(stacks)
+            added = G.reshape(added, (total * added.shape[1], *added.shape[2:]))
+            finals.append(Stacks((*start.nodes, added)))
+        else:
+            finals.append(next(ends))
+    return [*finals, *stacks]
+
+
+def _turned(x: Node, is_reversed: int) -> Node:
+    return G.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1) if is_reversed else x
+
+
+@operator("Scan", is_typed=True)
+def scan(
+    *inputs: Node,
+    op: Operation,
+    scope: Scope,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Node]:
+    if op.opset < 9:  # a batch of scans, each of its own length
+        raise DependsOnData
+    expect(0 < num_scan_inputs <= len(inputs), f"num_scan_inputs is {num_scan_inputs}")
+    starts, zeros = inputs[:-num_scan_inputs], [0] * num_scan_inputs
+    given = inputs[len(starts) :], scan_input_axes or zeros, scan_input_directions or zeros
+    sequences = [
+        _turned(moved(widened(x), axis_of(x, axis), 0), direction)
+        for x, axis, direction in zip(*given, strict=True)
+    ]
+    steps, turns = sequences[0].shape[0], _Turns(scope)
+    expect(all(equal(x.shape[0], steps) for x in sequences), "its inputs differ in length")
+    frames = [
+        G.cast(
+            G.gather(x, turns.index, 0) if steps > 0 else G.full(x.shape[1:], 0, x.dtype),
+            like.dtype,
+        )
+        for x, like in zip(sequences, given[0], strict=True)
+    ]
+    results = _tensors(scope.call(body, [*map(turns.carry, starts), *frames]))
+    expect(len(results) >= len(starts), "its body gives too few values")
+    updates, collected = results[: len(starts)], results[len(starts) :]
+    if steps > 0:
+        ends, stacks = turns.run(G.size_value(steps), (_TRUE, _TRUE), updates, collected, steps)
+    else:
+        ends, stacks = [*starts], [G.full((0, *y.shape), 0, y.dtype) for y in collected]
+    zeros = [0] * len(stacks)
+    for y, axis, direction in zip(
+        stacks, scan_output_axes or zeros, scan_output_directions or zeros, strict=True
+    ):
+        ends.append(G.cast(moved(_turned(widened(y), direction), 0, axis_of(y, axis)), y.dtype))
+    return ends
+
+
+@operator("SequenceEmpty", is_typed=True)
+def sequence_empty(*, dtype: int = 0) -> Stacks:
+    return Stacks(())
+
+
+@operator("SequenceConstruct", is_typed=True)
+def sequence_construct(*parts: Node) -> Stacks:
+    return Stacks(tuple(G.cast(G.stack([widened(x)], 0), x.dtype) for x in parts))
+
+
+@operator("SequenceInsert", is_typed=True)
+def sequence_insert(sequence: Stacks, x: Node, position: Node | None = None) -> Stacks:
+    if position is not None:
+        raise DependsOnData
+    return Stacks(sequence.nodes + sequence_construct(x).nodes)
+
+
+@operator("ConcatFromSequence", is_typed=True)
+def concat_from_sequence(sequence: Stacks, *, axis: int, new_axis: int) -> Node:
+    expect(sequence.nodes, "the sequence is empty")
+    axis = axis_of(sequence.nodes[0].ndim - (not new_axis), axis)
+    parts = [moved(widened(x), 0, axis) for x in sequence.nodes]
+    if not new_axis:
+        sizes = [with_axis(x.shape, axis, x.shape[axis] * x.shape[axis + 1]) for x in parts]
+        parts = [
+            G.reshape(x, (*n[: axis + 1], *n[axis + 2 :]))
+            for x, n in zip(parts, sizes, strict=True)
+        ]
+    return G.cast(G.concat(parts, axis), sequence.nodes[0].dtype)

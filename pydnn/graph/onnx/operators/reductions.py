@@ -1,0 +1,225 @@
+"""Reductions, and the norms that are made of them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnx import TensorProto
+
+import pydnn.graph as G
+from pydnn.core.errors import Unimplemented
+from pydnn.core.sizes import equal, example
+from pydnn.graph import Node
+from pydnn.graph.node import are_equal, volume
+from pydnn.graph.onnx.known import DependsOnData, Numbers, dim, ints
+from pydnn.graph.onnx.model import Operation
+from pydnn.graph.onnx.operators.indexing import element_offsets, flat
+from pydnn.graph.onnx.operators.shapes import positions
+from pydnn.graph.onnx.table import along, axis_of, expect, moved, operator, without
+from pydnn.graph.onnx.tensors import widened
+
+Axes = Sequence[int]
+Reduction = Callable[[Node, Axes], Node]
+_MOST_RANKED = 128
+"""Up to this length, TopK compares all pairs. Beyond it, NumPy sorts."""
+
+
+def _sum(x: Node, axes: Axes) -> Node:
+    return G.reduce("sum", x, axes)
+
+
+def _extreme(name: str) -> Reduction:
+    def reduction(x: Node, axes: Axes) -> Node:
+        return G.cast(G.reduce(name, G.cast(x, "u1") if x.dtype == G.BOOL else x, axes), x.dtype)
+
+    return reduction
+
+
+def _mean(x: Node, axes: Axes) -> Node:
+    count = volume(x.shape[axis] for axis in axes)
+    if x.dtype.kind != "f":
+        return G.cast(G.quotient(_sum(G.cast(x, G.S64), axes), G.size_value(count)), x.dtype)
+    return G.mean(x, axes) if count > 0 else _sum(x, axes)
+
+
+def _in_floats(reduction: Reduction) -> Reduction:
+    return lambda x, axes: G.cast(
+        reduction(x if x.dtype.kind == "f" else G.cast(x, "f8"), axes), x.dtype
+    )
+
+
+def _log_sum_exp(x: Node, axes: Axes) -> Node:
+    top = G.reduce("max", x, axes)
+    top = G.where(abs(top) < math.inf, top, 0)
+    return G.log(_sum(G.exp(x - top), axes)) + top
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": _sum,
+    "ReduceMean": _mean,
+    "ReduceMax": _extreme("max"),
+    "ReduceMin": _extreme("min"),
+    "ReduceProd": lambda x, axes: G.reduce("prod", x, axes),
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": _in_floats(lambda x, axes: G.sqrt(_sum(x * x, axes))),
+    "ReduceLogSum": _in_floats(lambda x, axes: G.log(_sum(x, axes))),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+}
+
+
+@operator(*_REDUCTIONS)
+def reduce(
+    x: Node, axes: Numbers = (), *, op: Operation, keepdims: int, noop_with_empty_axes: int = 0
+) -> Node:
+    chosen = sorted({axis_of(x, axis) for axis in ints(axes)})
+    chosen = chosen if chosen or noop_with_empty_axes else [*range(x.ndim)]
+    y = _REDUCTIONS[op.op_type](x, chosen)
+    return y if keepdims else without(y, chosen)
+
+
+operator("GlobalAveragePool")(lambda x: _mean(x, range(2, x.ndim)))
+operator("GlobalMaxPool")(lambda x: G.reduce("max", x, range(2, x.ndim)))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Node, *, p: int) -> Node:
+    return G.power(_sum(G.power(abs(x), p), range(2, x.ndim)), 1 / p)
+
+
+def place_of(extreme: str, x: Node, axis: int, is_last: bool = False) -> Node:
+    """The index of the "max" or the "min". NaN counts as either."""
+    expect(x.shape[axis] > 0, f"{x.type} is empty along axis {axis}")
+    is_found = x.equals(G.reduce(extreme, x, [axis])) | ~x.equals(x)
+    if is_last:
+        return G.reduce("max", G.where(is_found, positions(x, axis), 0), [axis])
+    last = G.size_value(x.shape[axis] - 1)
+    return G.reduce("min", G.where(is_found, positions(x, axis), last), [axis])
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extreme(
+    x: Node, *, op: Operation, axis: int, keepdims: int, select_last_index: int = 0
+) -> Node:
+    places = place_of(op.op_type[3:].lower(), x, axis := axis_of(x, axis), bool(select_last_index))
+    return places if keepdims else without(places, [axis])
+
+
+@operator("TopK")
+def top_k(x: Node, k: Numbers, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Node]:
+    count, size = dim(k), x.shape[axis := axis_of(x, axis)]
+    expect(0 <= count <= size, f"k is {count}, for {size} elements")
+    if count == 1:
+        places = place_of("max" if largest else "min", x, axis)
+    elif size <= _MOST_RANKED and example(x.size * size) <= 1 << 20:
+        places = moved(
+            G.narrow(_order(moved(x, axis, -1), largest), x.ndim - 1, 0, count), -1, axis
+        )
+    else:
+        raise DependsOnData
+    return [G.gather(flat(x), element_offsets(x, places, axis), 0), places]
+
+
+def _order(x: Node, is_descending: int) -> Node:
+    """A stable `argsort` of the last axis. An element's rank is the count of those before it."""
+    x = G.where(x.equals(x), x, math.inf) if x.dtype.kind == "f" else x
+    own, other = G.reshape(x, (*x.shape, 1)), G.reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
+    row, column = positions(own, -2), positions(other, -1)
+    is_before = (other > own if is_descending else other < own) | other.equals(own) & (column < row)
+    rank = _sum(G.cast(is_before, G.S64), [x.ndim])
+    return G.reshape(_sum(G.where(rank.equals(column), row, 0), [x.ndim - 1]), x.shape)
+
+
+@operator("CumSum")
+def cumulative_sum(x: Node, axis: Node, *, exclusive: int, reverse: int) -> Node:
+    size = x.shape[a := axis_of(x, int(dim(axis)))]
+
+    def turned(y: Node) -> Node:
+        return G.narrow(y, a, size - 1, size, -1) if reverse else y
+
+    x = turned(x)
+    if exclusive:
+        x = G.narrow(G.pad(x, [(int(each == a), 0) for each in range(x.ndim)]), a, 0, size)
+    return turned(G.cumsum(x, a))
+
+
+def per_channel(values: Node, x: Node) -> Node:
+    is_right = x.ndim > 1 and are_equal(values.shape, x.shape[1:2])
+    expect(is_right, f"expected one value for each channel of {x.type}, got {values.type}")
+    return along(G.cast(values, x.dtype), 1, x.ndim)
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    x: Node,
+    *stored: Node,
+    op: Operation,
+    epsilon: float,
+    momentum: float,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> list[Node]:
+    if any(op.outputs[1:]) and not training_mode:
+        raise Unimplemented("BatchNormalization in training mode before opset 14")
+    shape, x = x.shape, G.reshape(x, (x.size, 1)) if x.ndim == 1 else x
+    gain, shift, mean, variance = (
+        per_channel(each, x) if spatial else G.reshape(each, x.shape[1:]) for each in stored
+    )
+    running = []
+    if training_mode:
+        axes = [0, *range(2, x.ndim)]
+        old, (mean, variance) = (mean, variance), (G.mean(x, axes), G.variance(x, axes))
+        pairs = zip(old, (mean, variance), strict=True)
+        running = [flat(a * momentum + b * (1 - momentum)) for a, b in pairs]
+    scale = gain / G.sqrt(variance + epsilon)
+    return [G.reshape(x * scale + (shift - mean * scale), shape), *running]
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Node, gain: Node, shift: Node, *, epsilon: float) -> Node:
+    normal = G.standardize(x, range(2, x.ndim), epsilon)
+    return normal * per_channel(gain, x) + per_channel(shift, x)
+
+
+_STASHES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+@operator("GroupNormalization", stash_type=_STASHES)
+def group_normalization(
+    x: Node,
+    gain: Node,
+    shift: Node,
+    *,
+    op: Operation,
+    epsilon: float,
+    num_groups: int,
+    stash_type: int = 1,
+) -> Node:
+    is_right = x.ndim > 1 and num_groups > 0 and equal(x.shape[1] % num_groups, 0)
+    expect(is_right, f"cannot divide the channels of {x.type} into {num_groups} groups")
+    groups = G.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = G.standardize(groups, range(2, groups.ndim), epsilon)
+    y = G.reshape(y, x.shape) if op.opset >= 21 else y  # before that, each group has one gain
+    return G.reshape(y * per_channel(gain, y) + per_channel(shift, y), x.shape)
+
+
+@operator("LayerNormalization", is_typed=True, stash_type=(TensorProto.FLOAT,))
+def layer_normalization(
+    x: Node, gain: Node, shift: Node | None = None, *, axis: int, epsilon: float, stash_type: int
+) -> list[Node]:
+    dtype, x, axes = x.dtype, widened(x), range(axis_of(x, axis), x.ndim)
+    mean, inverse = G.mean(x, axes), 1 / G.sqrt(G.variance(x, axes) + epsilon)
+    y = (x - mean) * inverse * G.broadcast(widened(gain), x.shape)
+    y = y if shift is None else y + G.broadcast(widened(shift), x.shape)
+    return [G.cast(y, dtype), G.cast(mean, G.F32), G.cast(inverse, G.F32)]
+
+
+@operator("RMSNormalization", stash_type=_STASHES)
+def rms_normalization(x: Node, gain: Node, *, axis: int, epsilon: float, stash_type: int) -> Node:
+    normal = x * (1 / G.sqrt(G.mean(x * x, range(axis_of(x, axis), x.ndim)) + epsilon))
+    return G.cast(normal, gain.dtype) * G.broadcast(gain, x.shape)
+
+
+@operator("LpNormalization", p=(1, 2))
+def lp_normalization(x: Node, *, axis: int, p: int) -> Node:
+    norm = _REDUCTIONS[f"ReduceL{p}"](x, [axis_of(x, axis)])
+    return G.where(norm.equals(0), 0, x / norm)

@@ -1,0 +1,103 @@
+"""The tensors of a model file, and the types that graphs compute in."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+import pydnn.graph as G
+from pydnn.core.dtypes import Array, DataType
+from pydnn.core.errors import InvalidArguments, Unimplemented
+
+F16 = np.dtype(np.float16)
+HALVES = (F16, DataType.bf16.numpy)
+"""These are computed in f32. A value of such a type is a cast, which the next operator drops."""
+_COMPUTED = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+_MOST_IMPLIED_BYTES = 1 << 28
+
+
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    return dtype in _COMPUTED or dtype in HALVES
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise InvalidArguments(f"{code} is no type of ONNX")
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def literal(array: Array) -> G.Node:
+    if not is_supported(array.dtype):
+        raise Unimplemented(f"the type {array.dtype}")
+    return G.cast(G.constant(array, G.F32 if array.dtype in HALVES else None), array.dtype)
+
+
+def widened(x: G.Node) -> G.Node:
+    if x.dtype not in HALVES:
+        return x
+    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype == G.F32 else G.cast(x, G.F32)
+
+
+class Tensors:
+    """Reads the tensors of the model at `path`, or of one that came without a file."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._path = None if path is None else Path(path)
+        self._files: set[Path] = set()
+        self._allowance = _MOST_IMPLIED_BYTES
+
+    def dense(self, tensor: TensorProto) -> Array:
+        if min(tensor.dims, default=0) < 0:
+            raise InvalidArguments(f"{tensor.name}: its shape is {list(tensor.dims)}")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = self._external(tensor)
+            tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        array: Array = numpy_helper.to_array(tensor)
+        return array != 0 if array.dtype == G.BOOL else array  # a file's byte may be above 1
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        self._spend(tensor.values.name, math.prod(tensor.dims) * values.itemsize)
+        array = np.zeros(tuple(tensor.dims), values.dtype)
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)
+        if flat.shape != values.shape or (flat < 0).any() or (flat >= array.size).any():
+            raise InvalidArguments(f"{tensor.values.name}: its indices do not fit its shape")
+        array.reshape(-1)[flat] = values
+        return array
+
+    def _external(self, tensor: TensorProto) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if self._path is None:
+            raise InvalidArguments(
+                f"{tensor.name}: its data is in another file; give the model's path, "
+                "or load the model with its external data"
+            )
+        # A model hub's cache links both files into one other folder.
+        folders = self._path.parent.resolve(), self._path.resolve().parent
+        file = (folders[0] / location).resolve()
+        if not any(map(file.is_relative_to, folders)) or not file.is_file():
+            raise InvalidArguments(
+                f"{tensor.name}: its weights are in another file, which cannot be read: "
+                f"{location!r} is no file inside the model's folder"
+            )
+        size, offset = file.stat().st_size, int(entries.get("offset", 0))
+        length = int(entries.get("length", size - offset))
+        if not 0 <= offset <= offset + length <= size:
+            raise InvalidArguments(f"{tensor.name}: its data lies beyond the end of {location!r}")
+        self._allowance += size * (file not in self._files)
+        self._files.add(file)
+        self._spend(tensor.name, length)
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read(length)
+
+    def _spend(self, name: str, count: int) -> None:
+        """Sparse tensors, and those that overlap in a file, let a small model cost gigabytes."""
+        self._allowance -= abs(count)
+        if self._allowance < 0:
+            raise InvalidArguments(f"{name}: the tensors are far larger than the model's files")
