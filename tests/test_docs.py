@@ -18,30 +18,40 @@ def blocks(page, language, with_frameworks):
     return re.findall(rf"^```{language}{mark}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-def pages_with(language):
+def programs(page, with_frameworks):
+    return blocks(page, "python", with_frameworks)
+
+
+def commands(page, with_frameworks):
+    text = "".join(blocks(page, "sh", with_frameworks)).replace("\\\n", " ")
+    return re.findall(r"^(?:\./run |benchdnn )(.*)", text, re.M)
+
+
+def pages_with(examples):
     for page in PAGES:
-        if plain := blocks(page, language, False):
+        if plain := examples(page, False):
             yield pytest.param(page, False, id=page.name)
-        if blocks(page, language, True) != plain:
+        if examples(page, True) != plain:
             yield pytest.param(page, True, id=f"{page.name}+", marks=pytest.mark.frameworks)
 
 
 def run(arguments, folder):
     done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, f"{arguments}\n{done.stdout}{done.stderr}"
+    return done.stdout
 
 
-@pytest.mark.parametrize(("page", "with_frameworks"), list(pages_with("python")))
+@pytest.mark.parametrize(("page", "with_frameworks"), list(pages_with(programs)))
 def test_python_examples(page, with_frameworks, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python", with_frameworks)), "utf-8")
+    (tmp_path / "page.py").write_text("\n".join(programs(page, with_frameworks)), "utf-8")
     run(["page.py"], tmp_path)
 
 
-@pytest.mark.parametrize(("page", "with_frameworks"), list(pages_with("sh")))
+@pytest.mark.parametrize(("page", "with_frameworks"), list(pages_with(commands)))
 def test_benchdnn_examples(page, with_frameworks, tmp_path):
-    text = "".join(blocks(page, "sh", with_frameworks)).replace("\\\n", " ")
-    for line in re.findall(r"^(?:\./run |benchdnn )(.*)", text, re.M):
-        run(["-m", "benchdnn", *shlex.split(line, comments=True)], tmp_path)
+    for line in commands(page, with_frameworks):
+        output = run(["-m", "benchdnn", *shlex.split(line, comments=True)], tmp_path)
+        assert " passed:0 " not in output or " listed:0" not in output, f"nothing ran: {line}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

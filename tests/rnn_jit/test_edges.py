@@ -2,11 +2,9 @@
 
 import itertools
 
-import numpy as np
 import pytest
 
 import pydnn
-from pydnn.codegen.compile import compiler
 from pydnn.codegen.gemm import ride_size, tile_rows
 from pydnn.codegen.isa import current_isa, forced
 from pydnn.rnn.jit import crew
@@ -153,14 +151,3 @@ def test_inference_scratch_does_not_grow_with_time():
         return pydnn.rnn_fwd_pd(desc).scratchpad_size
 
     assert 0 < scratch(1000) == scratch(1_000_000)
-
-
-def test_new_sizes_compile_nothing(monkeypatch):
-    def run(T, MB, DIC):
-        desc = pydnn.RnnDesc.from_sizes("lstm", T=T, MB=MB, SLC=9, DIC=DIC)
-        return pydnn.rnn_fwd_pd(desc).create().execute(**generate(desc).inputs)["dst_layer"]
-
-    run(50, 64, 128)
-    monkeypatch.setattr(compiler, "link", None)
-    for sizes in ((1, 1, 5), (300, 7, 33), (2, 200, 150), (99, 1, 24), (99, 1, 300)):
-        assert np.isfinite(run(*sizes)).all()

@@ -1,7 +1,6 @@
 """Running what could crash or hang in a process of its own, under caps on memory and time."""
 
 import os
-import resource
 import subprocess
 import sys
 import textwrap
@@ -29,11 +28,12 @@ def run_child(code, gigabytes=8, seconds=120, **environment):
     """The child must exit with status 0. It gets two threads, whatever the machine has."""
 
     def cap():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_AS, (gigabytes << 30,) * 2)
 
     env = os.environ | {"PYDNN_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"} | environment
-    done = subprocess.run(
-        command(code), env=env, preexec_fn=cap, timeout=seconds, capture_output=True, text=True
-    )
+    caps = {"timeout": seconds, "preexec_fn": None if sys.platform == "win32" else cap}
+    done = subprocess.run(command(code), env=env, capture_output=True, text=True, **caps)
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     return done

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -18,6 +19,15 @@ _SENTINEL = 0xA5
 _MARGIN = 256
 
 
+def _forbid_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
+
+
 def guarded(array, *, at_start=False):
     """A copy that ends right before an unreadable page, or begins right after one."""
     array = np.asarray(array)
@@ -25,8 +35,7 @@ def guarded(array, *, at_start=False):
     room = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for offset in (0, page + room):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        _forbid_page(memory.ctypes.data + offset)
     copy = np.ndarray(
         array.shape, array.dtype, memory, page + (0 if at_start else room - array.nbytes)
     )

@@ -21,7 +21,7 @@ from pydnn.codegen.isa import Isa
 
 _MOST_TERMS = 8192
 """Up to here a plain sum holds 1e-4."""
-_RUN = 4096  # runs of 1,024 cost a convolution 3%
+_RUN = 4096
 _VECTORS = 8  # the widest tile
 
 
