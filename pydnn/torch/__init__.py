@@ -1,6 +1,7 @@
-"""PyTorch's recurrent modules, computed by the RNN primitive. Needs `pip install torch`."""
+"""PyTorch's recurrent modules on pydnn's kernels. Needs `pip install torch`."""
 
-from pydnn.torch.conversion import convert
+from pydnn.torch.cells import GRUCell, LSTMCell, RNNCell
+from pydnn.torch.conversion import convert, revert
 from pydnn.torch.modules import AUGRU, GRU, LSTM, RNN
 
-__all__ = ["AUGRU", "GRU", "LSTM", "RNN", "convert"]
+__all__ = ["AUGRU", "GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "convert", "revert"]

@@ -42,6 +42,23 @@ class DenseBatch:
         return torch.dropout(steps, p, True)
 
 
+class Padding:
+    """Between packed data and [T, N, C]."""
+
+    def __init__(self, batch_sizes: Tensor) -> None:
+        is_real = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+        self._shape, self._places = is_real.shape, is_real.flatten().nonzero().squeeze(1)
+        self.lengths = is_real.sum(0, dtype=torch.int32)
+
+    def added(self, data: Tensor) -> Tensor:
+        padded = data.new_zeros(self._shape.numel(), data.shape[1])
+        padded = padded.index_copy(0, self._places.to(data.device), data)
+        return padded.view(*self._shape, data.shape[1])
+
+    def removed(self, steps: Tensor) -> Tensor:
+        return steps.flatten(0, 1).index_select(0, self._places.to(steps.device))
+
+
 class PackedBatch:
     """A `PackedSequence`. Its rows stay sorted, longest first, and the primitive skips padding."""
 
@@ -55,9 +72,8 @@ class PackedBatch:
                 f"got {sizes.tolist()}"
             )
         self._input, self.rows = input, (int(sizes[0]),)
-        is_real = torch.arange(self.rows[0]) < sizes[:, None]
-        self._shape, self._places = is_real.shape, is_real.flatten().nonzero().squeeze(1)
-        self.lengths = is_real.sum(0, dtype=torch.int32)
+        self._padding = Padding(sizes)
+        self.lengths = self._padding.lengths
 
     def data_of(self, name: str, sequences: Tensor | PackedSequence) -> Tensor:
         if not isinstance(sequences, PackedSequence):
@@ -67,11 +83,10 @@ class PackedBatch:
         return sequences.data
 
     def to_steps(self, data: Tensor) -> Tensor:
-        padded = data.new_zeros(self._shape.numel(), data.shape[1])
-        return padded.index_copy_(0, self._places, data).view(*self._shape, data.shape[1])
+        return self._padding.added(data)
 
     def from_steps(self, steps: Tensor) -> PackedSequence:
-        return PackedSequence(steps.flatten(0, 1).index_select(0, self._places), *self._input[1:])
+        return PackedSequence(self._padding.removed(steps), *self._input[1:])
 
     def state_in(self, state: Tensor) -> Tensor:
         return _permuted(state, self._input.sorted_indices)

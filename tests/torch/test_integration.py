@@ -171,20 +171,6 @@ def test_threads_share_a_module():
     assert_agree(got, [torch.autograd.grad(theirs(x)[0].sum(), x) for x in inputs])
 
 
-def test_a_second_derivative_is_refused():
-    (ours, theirs), x = twins("GRU", 4, 6), sequences()
-    (slope,) = torch.autograd.grad(ours(x)[0].sum(), x, create_graph=True)
-    assert_agree(slope, torch.autograd.grad(theirs(x)[0].sum(), x))
-    with pytest.raises(pydnn.Unimplemented, match="second derivative"):
-        (slope.square().sum() + x.sum()).backward()
-
-
-def test_forward_mode_is_refused_not_zero():
-    module, x = GRU(4, 6).requires_grad_(False), torch.randn(5, 3, 4)
-    with pytest.raises(NotImplementedError, match="forward mode"):
-        torch.func.jvp(module, (x,), (x,))
-
-
 def through_torch_save(module):
     torch.save(module, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -124,7 +124,8 @@ def augru_by_its_equations(module, x, attention, h):
     h, steps = h[0], []
     for x_t, a in zip(x, attention, strict=True):
         r = torch.sigmoid(x_t @ w_r.T + b_r + h @ u_r.T + c_r)
-        z = torch.sigmoid(x_t @ w_z.T + b_z + h @ u_z.T + c_z) * (1 - a[:, None])
+        z = torch.sigmoid(x_t @ w_z.T + b_z + h @ u_z.T + c_z)
+        z = 1 - a[:, None] * z if module.attention_scales == "update" else (1 - a[:, None]) * z
         carried = r * (h @ u_n.T + c_n) if module.linear_before_reset else (r * h) @ u_n.T + c_n
         h = z * h + (1 - z) * torch.tanh(x_t @ w_n.T + b_n + carried)
         steps.append(h)
@@ -132,13 +133,23 @@ def augru_by_its_equations(module, x, attention, h):
 
 
 @pytest.mark.parametrize("linear_before_reset", [True, False])
-def test_augru_follows_its_equations(linear_before_reset):
+@pytest.mark.parametrize("scales", ["state", "update"])
+def test_augru_follows_its_equations(linear_before_reset, scales):
     torch.manual_seed(0)
-    module = AUGRU(5, 19, linear_before_reset=linear_before_reset)
+    module = AUGRU(5, 19, linear_before_reset=linear_before_reset, attention_scales=scales)
     x, attention = torch.randn(6, 4, 5, requires_grad=True), torch.rand(6, 4, requires_grad=True)
     args = x, attention, random_state(module, 4)
     want = results(module, *args, call=lambda *args: augru_by_its_equations(module, *args))
     assert_agree(results(module, *args), want)
+    with torch.autograd.forward_ad.dual_level():  # which PyTorch's operators serve
+        assert_agree(results(module, *args), want)
+
+
+def test_a_score_of_zero_keeps_the_state_when_attention_scales_the_update():
+    module = AUGRU(3, 5, attention_scales="update")
+    h = random_state(module, 2)
+    assert torch.equal(module(torch.randn(4, 2, 3), torch.zeros(4, 2), h)[1], h)
+    assert repr(module) == "AUGRU(3, 5, attention_scales='update')"
 
 
 def test_augru_without_attention_is_a_gru():
@@ -167,7 +178,7 @@ def test_augru_stack_against_finite_differences():
 
 
 X = torch.zeros(5, 2, 3)
-Invalid, Unimplemented = pydnn.InvalidArguments, pydnn.Unimplemented
+Invalid = pydnn.InvalidArguments
 Packed = torch.nn.utils.rnn.PackedSequence
 
 
@@ -180,11 +191,6 @@ def with_transposed_weights():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: GRU(3, 4)(X.to("meta")), Unimplemented, "input: .* CPU, got device meta"),
-        (lambda: GRU(3, 4, device="meta")(X), Unimplemented, "weight_ih_l0: .* device meta"),
-        (lambda: GRU(3, 4)(X.long()), Unimplemented, "input: .* got torch.int64"),
-        (lambda: GRU(3, 4, dtype=torch.cfloat)(X), Unimplemented, "weight_ih_l0: .*complex64"),
-        (lambda: GRU(3, 4)(X.to_sparse()), Unimplemented, "input: expected a dense"),
         (lambda: GRU(3, 4)(X.double()), Invalid, "input: .*float32, got torch.float64"),
         (lambda: GRU(3, 4)(X.numpy()), Invalid, "input: expected a tensor, got ndarray"),
         (lambda: GRU(3, 4)(X[None]), Invalid, "input: expected 2 or 3 axes"),
@@ -198,6 +204,7 @@ def with_transposed_weights():
         (with_transposed_weights, Invalid, r"weight_ih_l0: expected shape \(12, 3\)"),
         (lambda: GRU(3, 4)(Packed(X[:, 0], torch.tensor([2, 3]))), Invalid, "never grow"),
         (lambda: GRU(3, 4)(Packed(X[:, 0], torch.tensor([2, 2]))), Invalid, "add up to 5"),
+        (lambda: AUGRU(3, 4, attention_scales="paper"), Invalid, "attention_scales: .*update"),
         (lambda: AUGRU(3, 4)(X, None), Invalid, "attention: expected a tensor"),
         (lambda: AUGRU(3, 4)(X, torch.zeros(2, 5)), Invalid, r"attention: .* \(5, 2\), got"),
         (lambda: AUGRU(3, 4)(packed(X, [5, 2]), X[..., 0]), Invalid, "attention: .*Packed"),

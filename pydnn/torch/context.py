@@ -1,0 +1,60 @@
+"""Whether PyTorch is plainly computing, or something is watching or transforming its operators.
+
+Kernels that read memory by address are invisible to tracers, counters and transforms. PyTorch has
+no public way to ask about most of those, so the private calls are gathered here.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+PLAIN_CLASSES = (Tensor, nn.Parameter)
+
+_C = torch._C
+
+
+def is_eager() -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or is_transformed()
+        or (_C._is_torch_function_mode_enabled() and _has_function_mode())
+    )
+
+
+def is_transformed() -> bool:
+    """By `torch.jit.trace`, `torch.func` or forward-mode differentiation."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def hides_operators() -> bool:
+    """Whether operators of ours would be of no use to what is recording or transforming."""
+    return is_transformed() or torch.onnx.is_in_onnx_export()
+
+
+def is_supported(tensor: Tensor) -> bool:
+    """Whether kernels exist for such a tensor. It may be a compiler's stand-in."""
+    return (
+        tensor.device.type == "cpu"
+        and tensor.dtype in TYPES
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Unlike subclasses, and the wrappers of `vmap` and batched gradients."""
+    return type(tensor) in PLAIN_CLASSES and _C._has_storage(tensor)
+
+
+def _has_function_mode() -> bool:
+    """`torch.set_default_device` is one, but a harmless one."""
+    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
