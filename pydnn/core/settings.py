@@ -21,7 +21,12 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """The most threads that one call may use."""
-    return _chosen_threads or _default_threads()
+    return chosen_threads() or _default_threads()
+
+
+def chosen_threads() -> int:
+    """`get_num_threads()` if that was set for pydnn itself, and else 0."""
+    return _chosen_threads or _variable_threads()
 
 
 def is_verbose() -> bool:
@@ -29,11 +34,16 @@ def is_verbose() -> bool:
 
 
 @functools.cache
-def _default_threads() -> int:
+def _variable_threads() -> int:
     if text := os.environ.get("PYDNN_NUM_THREADS", "").strip():
         if not (count := _count(text)):
             raise InvalidArguments(f"PYDNN_NUM_THREADS: expected a positive integer, got {text!r}")
         return min(count, MAX_THREADS)
+    return 0
+
+
+@functools.cache
+def _default_threads() -> int:
     # OpenMP allows a list, one count per nesting level. The variable is not ours to refuse.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(_count(outermost) or usable_cores(), MAX_THREADS)

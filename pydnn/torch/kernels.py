@@ -1,7 +1,5 @@
 """One layer's two passes, computed by the RNN primitive."""
 
-import contextlib
-import ctypes
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydnn.codegen.runtime import OpenMp
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import PAGE, MemoryDesc
 from pydnn.core.primitive import Primitive
@@ -19,6 +16,7 @@ from pydnn.rnn.kinds import CellKind, Prop
 from pydnn.rnn.pd import rnn_bwd_pd, rnn_fwd_pd
 from pydnn.rnn.tensors import DESTINATIONS
 from pydnn.rnn.workspace import WorkspaceLayout
+from pydnn.torch.threads import on_torch_threads
 from pydnn.torch.weights import Parameters, to_primitive, write_gradients
 from pydnn.torch.workspaces import aligned, new_workspace
 
@@ -28,11 +26,6 @@ DATA_TYPES = {
     torch.bfloat16: DataType.bf16,
     torch.float16: DataType.f16,
 }
-
-try:
-    _OPENMP: OpenMp | None = OpenMp(ctypes.CDLL(torch._C.__file__))
-except AttributeError:  # a build with threads of another kind
-    _OPENMP = None
 
 
 class _Layer(NamedTuple):
@@ -138,8 +131,7 @@ def _execute(
 ) -> dict[str, Array]:
     """Run into `outputs`: directly where an array has the primitive's type, else by a copy."""
     direct = {n: a.reshape(md.dims) for n, (md, a) in outputs.items() if a.dtype == md.dtype.numpy}
-    with _OPENMP.borrowed() if _OPENMP else contextlib.nullcontext():
-        results = primitive.execute(**args, **direct)
+    results = on_torch_threads(lambda: primitive.execute(**args, **direct))
     for name in outputs.keys() - direct.keys():
         array = outputs[name][1]
         array[...] = results[name].reshape(array.shape)

@@ -20,6 +20,7 @@ def environment(monkeypatch):
 
     monkeypatch.setattr(settings, "_chosen_threads", None)
     monkeypatch.setattr(settings, "_default_threads", settings._default_threads.__wrapped__)
+    monkeypatch.setattr(settings, "_variable_threads", settings._variable_threads.__wrapped__)
     set_variables(PYDNN_NUM_THREADS="", OMP_NUM_THREADS="", PYDNN_VERBOSE="")
     return set_variables
 

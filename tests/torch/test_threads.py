@@ -24,9 +24,27 @@ def check():
 """
 
 
-@pytest.mark.parametrize(("threads", "own_team"), [(1, 2), (2, 1), (5, 1)])
-def test_pytorchs_threads_serve_if_there_are_enough(threads, own_team):
-    run_child(SET_UP.format(threads=threads) + f"check()\nassert team().size == {own_team}", 32)
+def test_the_threads_are_pytorchs_and_as_many():
+    """Also more than OMP_NUM_THREADS, which torchrun sets to 1. A limit for pydnn still holds."""
+    code = """
+from pydnn.codegen.runtime import Program
+
+used, launch = [], Program.launch
+Program.launch = lambda self, words: (used.append(self.threads), launch(self, words))
+
+def most_threads():
+    used.clear()
+    check()
+    return max(used)
+
+for count in (1, 2, 4):
+    torch.set_num_threads(count)
+    assert most_threads() == count
+pydnn.set_num_threads(2)
+assert most_threads() == 2
+assert team().size == 1
+"""
+    run_child(SET_UP.format(threads=2) + code, 32, PYDNN_NUM_THREADS="", OMP_NUM_THREADS="1")
 
 
 def test_threads_that_do_not_come_are_not_waited_for():

@@ -4,12 +4,10 @@ Those threads spin for milliseconds after each of the framework's operators. Wor
 have to fight them for the cores, and lose a third of their speed.
 """
 
-import contextlib
 import contextvars
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
 
 from pydnn.codegen.runtime.team import address_of_c_function, new_team_words
 from pydnn.codegen.runtime.workers import TeamField
@@ -24,15 +22,6 @@ class OpenMp:
         self._thread_number = address_of_c_function(library.omp_get_thread_num)
         self._max_threads, self._process = library.omp_get_max_threads, os.getpid()
         self._own = threading.local()  # OpenMP gives each calling thread a team of its own
-
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """This thread's calls may use the runtime meanwhile."""
-        token = lender.set(self)
-        try:
-            yield
-        finally:
-            lender.reset(token)
 
     def can_lend(self, threads: int) -> bool:
         """After a fork, GNU's runtime would wait for threads that are gone."""
@@ -50,3 +39,4 @@ class OpenMp:
 
 
 lender = contextvars.ContextVar[OpenMp | None]("lender", default=None)
+"""While this is set, the calls that this thread makes may use that runtime."""

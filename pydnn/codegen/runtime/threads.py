@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-from pydnn.core.settings import get_num_threads
+from pydnn.core.settings import MAX_THREADS, chosen_threads, get_num_threads
 from pydnn.core.sizes import Dim
 
 BRIEF_CYCLES = 100_000
@@ -13,6 +13,8 @@ BRIEF_CYCLES = 100_000
 _LEAST_TASK = 8000  # cycles: several times what it costs to hand work to another core
 
 _limit = contextvars.ContextVar("limit", default=0)
+offered = contextvars.ContextVar("offered", default=0)
+"""A calling framework's number of threads. It takes the place of pydnn's default."""
 
 
 def useful_threads(cycles: Dim | float, threads: int) -> int:
@@ -23,9 +25,10 @@ def useful_threads(cycles: Dim | float, threads: int) -> int:
 
 
 def allowed_threads() -> int:
-    """`get_num_threads()`, unless `at_most_threads` has lowered it."""
-    limit = _limit.get()
-    return min(limit, get_num_threads()) if limit else get_num_threads()
+    """`get_num_threads()` or what is `offered`, unless `at_most_threads` has lowered it."""
+    if threads := offered.get():
+        threads = min(threads, chosen_threads() or MAX_THREADS)
+    return min(threads or get_num_threads(), _limit.get() or MAX_THREADS)
 
 
 @contextlib.contextmanager
