@@ -45,6 +45,10 @@ class DataType(Choice):
     @classmethod
     def of(cls, name: str, dtype: object) -> "DataType":
         """The member for one of our names or for a NumPy type."""
+        if type(dtype) is cls:
+            return dtype
+        if isinstance(dtype, np.dtype) and dtype in _BUILT_IN:  # its name is slow to get
+            return _BUILT_IN[dtype]
         if isinstance(dtype, str) and dtype in cls.__members__:
             return cls(dtype)
         if isinstance(dtype, np.dtype) or (
@@ -71,3 +75,4 @@ _NUMPY_NAMES = {
     DataType.bool: "bool",
 }
 _MEMBERS = {name: member for member, name in _NUMPY_NAMES.items()}
+_BUILT_IN = {member.numpy: member for member in DataType if member is not DataType.bf16}

@@ -1,6 +1,6 @@
-"""An attribute that is computed on first use, without a lock."""
+"""Computing things once, and without a lock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -23,3 +23,18 @@ class lazy(Generic[T]):
         if instance is None:
             return self  # type: ignore[return-value]
         return vars(instance).setdefault(self._name, self._compute(instance))
+
+
+class Keyed(Generic[T]):
+    """An argument for `functools.lru_cache` that counts only by its key."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, key: Hashable, value: T) -> None:
+        self.key, self.value = key, value
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Keyed) and self.key == other.key

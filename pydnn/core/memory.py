@@ -17,6 +17,7 @@ from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.lazy import lazy
+from pydnn.core.sizes import Dim
 from pydnn.core.values import integer, sequence
 
 PAGE = 4096
@@ -103,16 +104,22 @@ class MemoryDesc:
         if isinstance(md, MemoryDesc):
             return md.plain()
         array = as_array(name, tensor)
+        if array.flags.c_contiguous or 0 in array.strides:
+            return dense(array.shape, DataType.of(name, array.dtype))
         outermost_first = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         tag = "".join(string.ascii_lowercase[axis % 26] for axis in outermost_first)
-        is_dense = array.flags.c_contiguous or 0 in array.strides
-        return cls(array.shape, DataType.of(name, array.dtype), None if is_dense else tag)
+        return cls(array.shape, DataType.of(name, array.dtype), tag)
 
     def replace(self, **changes: Any) -> "MemoryDesc":
         """A copy with other fields. They are not checked: this is for pydnn's own use."""
-        copy = object.__new__(MemoryDesc)
-        vars(copy).update({name: getattr(self, name) for name in _FIELDS}, **changes)
-        return copy
+        return _memory_desc(**{name: getattr(self, name) for name in _FIELDS} | changes)
+
+    def resized(self, dims: tuple[Any, ...]) -> "MemoryDesc":
+        """Other dims, unchecked, with the axes in the same order and without padding."""
+        if self.is_dense:
+            return dense(dims, self.dtype)
+        order = sorted(range(len(dims)), key=lambda a: (-self.strides[a], self.dims[a] == 1))
+        return _memory_desc(dims, self.dtype, dense_strides(_at_least_one(dims), 1, order))
 
     def plain(self) -> "MemoryDesc":
         return self if self.layout is None else self.replace(layout=None)
@@ -125,15 +132,12 @@ class MemoryDesc:
     @lazy
     def is_dense(self) -> bool:
         """Whether this is C order without padding."""
-        return self.strides == _strides_of_tag(self.dims, "any")
+        return self.strides == dense_strides(_at_least_one(self.dims))
 
     def allocate(self) -> Array:
         """An uninitialized array with these dims, type and strides."""
-        if self.size < _WORTH_ALIGNING and (self.is_dense or not self.size):
-            return np.empty(self.dims, self.dtype.numpy)
-        if self.is_dense:  # whole vectors are stored faster, and threads share no cache line
-            raw = np.empty(self.size * self.dtype.size + CACHE_LINE, np.uint8)
-            return np.ndarray(self.dims, self.dtype.numpy, raw, -address_of(raw) % CACHE_LINE)
+        if self.is_dense or not self.size:
+            return aligned_empty(self.dims, self.dtype.numpy)
         span = 1 + sum((n - 1) * step for n, step in zip(self.dims, self.strides, strict=True))
         strides = [step * self.dtype.size for step in self.strides]
         return np.ndarray(self.dims, self.dtype.numpy, np.zeros(span, self.dtype.numpy), 0, strides)
@@ -149,6 +153,44 @@ class MemoryDesc:
 _FIELDS = [entry.name for entry in fields(MemoryDesc)]
 
 
+def dense(dims: tuple[Any, ...], dtype: DataType) -> MemoryDesc:
+    """C order, for dims that need no check. They may be sizes in symbols."""
+    strides, step = [], 1
+    for size in dims[::-1]:
+        strides.append(step)
+        step *= 1 if size == 0 else size
+    md = _memory_desc(dims, dtype, tuple(strides[::-1]))
+    vars(md)["is_dense"] = True
+    return md
+
+
+def dense_strides(
+    dims: Sequence[Dim], itemsize: int = 1, order: Sequence[int] | None = None
+) -> tuple[Any, ...]:
+    """For axes that lie in `order` from the outermost: by default as they come."""
+    strides: list[Dim] = [0] * len(dims)
+    step: Dim = itemsize
+    for axis in reversed(range(len(dims)) if order is None else order):
+        strides[axis], step = step, step * dims[axis]
+    return tuple(strides)
+
+
+def _at_least_one(dims: Sequence[Dim]) -> list[Dim]:
+    return [1 if size == 0 else size for size in dims]
+
+
+def _memory_desc(
+    dims: tuple[Any, ...],
+    dtype: DataType,
+    strides: tuple[Any, ...],
+    layout: Layout | None = None,
+    scaling: Scaling | None = None,
+) -> MemoryDesc:
+    md = object.__new__(MemoryDesc)
+    vars(md).update(dims=dims, dtype=dtype, strides=strides, layout=layout, scaling=scaling)
+    return md
+
+
 def _strides_of_tag(dims: tuple[int, ...], tag: str) -> tuple[int, ...]:
     axes = string.ascii_lowercase[: len(dims)]
     order = axes if tag == "any" else _TAG_ALIASES.get(tag, tag)
@@ -158,11 +200,7 @@ def _strides_of_tag(dims: tuple[int, ...], tag: str) -> tuple[int, ...]:
             f"tag: expected {', '.join(['any', *names])} or an order of the letters {axes!r} "
             f"for dims {dims}; got {tag!r}"
         )
-    strides, step = [0] * len(dims), 1
-    for axis in map(axes.index, reversed(order)):
-        strides[axis] = step
-        step *= max(dims[axis], 1)
-    return tuple(strides)
+    return dense_strides(_at_least_one(dims), 1, [*map(axes.index, order)])
 
 
 def _checked_strides(dims: tuple[int, ...], given: object) -> tuple[int, ...]:
@@ -240,6 +278,14 @@ def address_of(array: Array) -> int:
     `array.ctypes.data` takes several times as long, and a streaming step needs a dozen addresses.
     """
     return _FIRST_FIELDS[id(array) // _WORD]
+
+
+def aligned_empty(dims: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Unless it is small, on a cache line: vectors are stored faster, and threads share none."""
+    if (count := math.prod(dims)) < _WORTH_ALIGNING:
+        return np.empty(dims, dtype)
+    raw = np.empty(count * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(dims, dtype, raw, -address_of(raw) % CACHE_LINE)
 
 
 def aligned_zeros(count: int, dtype: Any, alignment: int = CACHE_LINE) -> Array:

@@ -7,7 +7,7 @@ a `Primitive`, which checks every argument before the executor sees it.
 
 import abc
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
@@ -49,9 +49,21 @@ class Implementation(abc.ABC, Generic[Problem]):
     def name(self) -> str:
         return self.family
 
+    @property
+    def variant(self) -> Hashable:
+        """All that decides its layouts, apart from the problem."""
+        return self.family
+
     def layout(self, name: str) -> Layout | None:
         """The packed layout in which this implementation likes to get a tensor."""
         return None
+
+    def laid_out(self, slots: Iterable[Slot]) -> list[Slot]:
+        """The slots, with the layouts that this implementation likes."""
+        return [
+            replace(s, md=s.md.replace(layout=self.layout(s.name))) if s.packed_for else s
+            for s in slots
+        ]
 
     def scratchpad_size(self) -> int:
         """The temporary memory of one call, in elements."""
@@ -65,9 +77,8 @@ def choose(
     candidates: Sequence[type[Implementation[Problem]]], problem: Problem, family: str | None
 ) -> Implementation[Problem]:
     """The first candidate that accepts the problem, of the given family if there is one."""
-    families = list(dict.fromkeys(candidate.family for candidate in candidates))
-    if family is not None and family not in families:
-        raise unknown("impl", family, families)
+    if family is not None and family not in (families := [each.family for each in candidates]):
+        raise unknown("impl", family, dict.fromkeys(families))
     reasons = []
     for candidate in candidates:
         if family in (None, candidate.family):
@@ -84,15 +95,13 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
     _optional_tensors: ClassVar[Collection[str]] = ()
     """The tensors that only some primitives of this kind have."""
 
-    def __init__(self, implementation: Implementation[Problem], slots: Iterable[Slot]) -> None:
+    def __init__(
+        self, implementation: Implementation[Problem], slots: Iterable[Slot] | Signature
+    ) -> None:
         self._implementation = implementation
-        laid_out = (
-            replace(slot, md=slot.md.replace(layout=implementation.layout(slot.name)))
-            if slot.packed_for
-            else slot
-            for slot in slots
-        )
-        self._signature = Signature(laid_out, self._optional_tensors)
+        if not isinstance(slots, Signature):
+            slots = Signature(implementation.laid_out(slots), self._optional_tensors)
+        self._signature = slots
 
     @property
     @abc.abstractmethod
@@ -132,7 +141,7 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
         """A tensor's descriptor. For weights it is the layout to `reorder` them into."""
         if not isinstance(name, str) or name not in self._signature.slots:
             raise unknown("tensor name", name, self._signature.slots)
-        return self._signature.slots[name].md
+        return self._signature.md(name)
 
     def create(self) -> "Primitive":
         """Compile the kernels, or find them in the cache."""
@@ -146,8 +155,9 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
         from tabulate import tabulate  # slow to import
 
         rows = [
-            (name, "out" if slot.is_output else "in", slot.md.dims, slot.md.dtype, _order(slot.md))
-            for name, slot in self._signature.slots.items()
+            (name, "out" if name in self.outputs else "in", md.dims, md.dtype, _order(md))
+            for name in self._signature.slots
+            for md in [self.md(name)]
         ]
         table = tabulate(rows, ["tensor", "role", "shape", "type", "layout"])
         return f"{self.impl_name}  {self.repro}\n{table}"
@@ -181,11 +191,9 @@ class Primitive:
         """
         signature = self._signature
         tensors = signature.complete(args)
-        for slot in signature.bounded:
-            # Kernels get a copy, which no other thread can change after the check.
-            tensors[slot.name] = tensors[slot.name].copy()
-            slot.check_bounds(tensors[slot.name])
-        for name in signature.sums_to_clear(args):
+        for name in signature.bounded:
+            tensors[name] = signature.checked_indices(name, tensors[name])
+        for name in signature.sums and signature.sums_to_clear(args):
             tensors[name].fill(0)
         self._executor.run(tensors)
         return {name: tensors[name] for name in signature.outputs}
@@ -223,10 +231,8 @@ class Primitive:
         # Views of our own keep the memory alive, and keep their shape if the caller's changes.
         tensors = {n: t.view() if isinstance(t, np.ndarray) else t for n, t in given.items()}
         sums = [tensors[name] for name in to_clear]
-        indices = [(slot, tensors[slot.name]) for slot in signature.bounded]
-        for slot, source in indices:
-            tensors[slot.name] = source.copy()
-            slot.check_bounds(source)
+        indices = [(name, tensors[name]) for name in signature.bounded]
+        tensors |= {name: signature.checked_indices(name, source) for name, source in indices}
         run = self._executor.bind(tensors)
 
         def call() -> Outputs:
@@ -234,10 +240,8 @@ class Primitive:
             return outputs.copy()
 
         def prepare_and_call() -> Outputs:
-            for slot, source in indices:
-                checked = source.copy()
-                slot.check_bounds(checked)
-                tensors[slot.name][...] = checked
+            for name, source in indices:
+                tensors[name][...] = signature.checked_indices(name, source)
             for array in sums:
                 array.fill(0)
             return call()

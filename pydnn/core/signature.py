@@ -1,27 +1,30 @@
 """A primitive's tensors, and the checks that every argument passes before any kernel sees it."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.lazy import lazy
 from pydnn.core.memory import (
     PAGE,
     MemoryDesc,
     address_of,
+    aligned_empty,
     aligned_zeros,
     as_array,
+    dense,
     may_overlap_itself,
 )
 from pydnn.core.packed import Packed
+from pydnn.core.sizes import evaluator
 from pydnn.core.values import unknown
 
 # Checked arguments by name. Each is an array, or `Packed` in exactly its slot's layout.
 Tensors: TypeAlias = dict[str, Any]
+Dims: TypeAlias = tuple[int, ...]
 
 # Deciding exactly whether two strided arrays overlap can take exponential time.
 _OVERLAP_EFFORT = 100_000
@@ -55,18 +58,8 @@ class Slot:
     scales: tuple[float, ...] | None = None
     """The scales that packed weights must have been quantized with."""
 
-    def allocate(self) -> Array:
-        if self.is_workspace:
-            return aligned_zeros(self.md.size, self.md.dtype.numpy, PAGE)
-        return self.md.allocate()
-
-    @lazy
-    def stand_in(self) -> Array:
-        """The values of an omitted input: one row, which kernels can read without a copy."""
-        row = np.full(self.md.dims[-1:], self.neutral or 0, self.md.dtype.numpy)
-        return np.broadcast_to(row, self.md.dims)
-
-    def check(self, tensor: object) -> Array | Packed:
+    def check(self, tensor: object, dims: Dims) -> Array | Packed:
+        """`dims` are those of `md`, at the sizes of the call."""
         if isinstance(tensor, Packed):
             return self._check_packed(tensor)
         array, md = as_array(self.name, tensor), self.md
@@ -74,23 +67,25 @@ class Slot:
             got = array.dtype if array.dtype.isnative else f"{array.dtype.str}, another byte order"
             raise self._error(f"type {md.dtype} ({md.dtype.numpy})", got)
         if self.is_workspace:
-            self._check_workspace(array)
-        elif array.shape != md.dims:
-            raise self._error(f"shape {md.dims}", array.shape)
+            self._check_workspace(array, dims[0])
+        elif array.shape != dims:
+            raise self._error(f"shape {dims}", array.shape)
         if self.is_output:
             self._check_writable(array)
         return array
 
-    def check_bounds(self, array: Array) -> None:
-        assert self.bounds is not None
-        low, high = self.bounds
+    def check_bounds(self, array: Array, bounds: tuple[int, int] | None = None) -> None:
+        low, high = bounds or self.bounds or (0, 0)
         if array.size and not low <= array.min() <= array.max() <= high:
             index = int(np.flatnonzero((array < low) | (array > high))[0])
             raise self._error(f"values from {low} to {high}", f"{array.flat[index]} at {index}")
 
+    def allocator(self) -> Callable[[Dims, np.dtype[Any]], Array]:
+        if self.is_workspace:
+            return lambda dims, dtype: aligned_zeros(dims[0], dtype, PAGE)
+        return aligned_empty if self.md.is_dense else lambda *_: self.md.allocate()
+
     def _check_packed(self, packed: Packed) -> Array | Packed:
-        if packed.md is self.md and not self.scales:  # made for this very slot
-            return packed
         owner, md = packed.layout.owner, packed.md
         if self.packed_for is None:
             raise self._error("a plain array", f"weights packed for {owner}")
@@ -104,9 +99,9 @@ class Slot:
             raise self._error("weights quantized with this primitive's attr", "other scales")
         return packed.in_layout(self.md.layout)
 
-    def _check_workspace(self, array: Array) -> None:
-        if array.ndim != 1 or array.size < self.md.size:
-            raise self._error(f"a flat array of {self.md.size} elements", f"shape {array.shape}")
+    def _check_workspace(self, array: Array, size: int) -> None:
+        if array.ndim != 1 or array.size < size:
+            raise self._error(f"a flat array of {size} elements", f"shape {array.shape}")
         if not array.flags.c_contiguous:
             raise self._error("a contiguous array", f"strides {array.strides}")
 
@@ -124,21 +119,49 @@ class Slot:
 class Signature:
     """All the slots of one primitive, in order.
 
-    `optional` names the tensors that others of its kind have. They may be passed as None.
+    `optional` names the tensors that others of its kind have. They may be passed as None. The dims
+    of dense tensors, bounds and neutral values may be sizes in `symbols`. Such a signature serves
+    all sizes, and `at` gives the one that checks a call.
     """
 
-    def __init__(self, slots: Iterable[Slot], optional: Collection[str] = ()) -> None:
-        self._optional = optional
-        self.slots = {slot.name: slot for slot in slots}
-        self.inputs = tuple(s.name for s in self.slots.values() if not s.is_output)
-        self.outputs = tuple(s.name for s in self.slots.values() if s.is_output)
-        self.bounded = [slot for slot in self.slots.values() if slot.bounds]
-        self._sums = [slot for slot in self.slots.values() if slot.is_sum]
-        # What an input is in the usual case, where one comparison spares it the full check.
-        self._usual = [
-            (s.name, s, None if s.is_output or s.is_workspace else (s.md.dims, s.md.dtype.numpy))
-            for s in self.slots.values()
+    def __init__(
+        self, slots: Iterable[Slot], optional: Collection[str] = (), symbols: Sequence[str] = ()
+    ) -> None:
+        self.slots, self._optional = {slot.name: slot for slot in slots}, optional
+        slots = self.slots.values()
+        self.inputs = tuple(s.name for s in slots if not s.is_output)
+        self.outputs = tuple(s.name for s in slots if s.is_output)
+        self.bounded = tuple(s.name for s in slots if s.bounds)
+        self.sums = tuple(s for s in slots if s.is_sum)
+        self._rows = [
+            (s.name, s, s.md.dtype.numpy, not (s.is_output or s.is_workspace), s.allocator())
+            for s in slots
         ]
+        numbers = tuple(s.md.dims for s in slots), tuple((s.neutral, s.bounds) for s in slots)
+        self._dims, self._values = numbers
+        self._numbers_at = evaluator(numbers, symbols) if symbols else None
+        self._places = {name: place for place, name in enumerate(self.slots)}
+        self._stand_ins: dict[str, Array] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        slots = [
+            replace(slot, md=self.md(name), neutral=neutral, bounds=bounds)
+            for (name, slot), (neutral, bounds) in zip(
+                self.slots.items(), self._values, strict=True
+            )
+        ]
+        return Signature, (slots, self._optional)
+
+    def at(self, *sizes: int) -> "Signature":
+        assert self._numbers_at is not None
+        sized = object.__new__(Signature)
+        sized.__dict__ = vars(self).copy()
+        (sized._dims, sized._values), sized._stand_ins = self._numbers_at(*sizes), {}
+        return sized
+
+    def md(self, name: str) -> MemoryDesc:
+        md, dims = self.slots[name].md, self._dims[self._places[name]]
+        return md if md.dims == dims else dense(dims, md.dtype)
 
     def complete(self, given: Mapping[str, object]) -> Tensors:
         """Check what the caller gave and allocate the rest. Nothing of theirs is written."""
@@ -148,28 +171,45 @@ class Signature:
                     raise unknown("tensor name", name, self.slots)
         tensors: Tensors = {}
         passed_outputs = []
-        for name, slot, usual in self._usual:
+        for (name, slot, dtype, is_input, allocate), dims in zip(self._rows, self._dims):  # noqa: B905
             tensor = given.get(name)
-            if type(tensor) is np.ndarray and (tensor.shape, tensor.dtype) == usual:
-                tensors[name] = tensor
-            elif tensor is not None:
-                tensors[name] = slot.check(tensor)
+            if tensor is None:
+                is_fresh = slot.is_output and not slot.is_updated
+                tensor = allocate(dims, dtype) if is_fresh else self._stand_in(slot, name in given)
+            elif not (  # the usual cases, which a comparison or two spare the full check
+                is_input and tensor.dtype is dtype and tensor.shape == dims
+                if type(tensor) is np.ndarray
+                else type(tensor) is Packed and tensor.md is slot.md and not slot.scales
+            ):
+                tensor = slot.check(tensor, dims)
                 if slot.is_output:
                     passed_outputs.append(slot)
-            elif slot.is_output and not slot.is_updated:
-                tensors[name] = slot.allocate()
-            elif slot.is_optional or (slot.neutral is not None and name in given):
-                tensors[name] = slot.stand_in
-            else:
-                raise InvalidArguments(f"{name}: missing; expected {slot.md.plain()}")
+            tensors[name] = tensor
         for slot in passed_outputs:
             _refuse_overlap(slot, tensors)
         return tensors
 
+    def checked_indices(self, name: str, indices: Array) -> Array:
+        """A copy of a bounded input, which no other thread can change after the check."""
+        array = indices.copy()
+        self.slots[name].check_bounds(array, self._values[self._places[name]][1])
+        return array
+
     def sums_to_clear(self, given: Mapping[str, object]) -> list[str]:
-        if not self._sums:
-            return []
-        return [s.name for s in self._sums if not s.accumulates or given.get(s.name) is None]
+        return [s.name for s in self.sums if not s.accumulates or given.get(s.name) is None]
+
+    def _stand_in(self, slot: Slot, is_named: bool) -> Array:
+        """The values of an omitted input: one row, which kernels can read without a copy."""
+        name, place = slot.name, self._places[slot.name]
+        if not (slot.is_optional or (is_named and slot.neutral is not None)):
+            raise InvalidArguments(f"{name}: missing; expected {self.md(name).plain()}")
+        if name not in self._stand_ins:
+            dims, (neutral, _) = self._dims[place], self._values[place]
+            row = np.empty(dims[-1:], slot.md.dtype.numpy)
+            row[...], row.flags.writeable = neutral or 0, False
+            strides = (0,) * (len(dims) - 1) + row.strides
+            self._stand_ins[name] = np.ndarray(dims, row.dtype, row, 0, strides)
+        return self._stand_ins[name]
 
 
 def _refuse_overlap(slot: Slot, tensors: Tensors) -> None:

@@ -13,8 +13,8 @@ import contextlib
 import contextvars
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias, Union
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, Union
 
 from pydnn.core.errors import InvalidArguments
 
@@ -177,6 +177,26 @@ def substitute(size: Dim, values: Mapping[str, Dim]) -> Dim:
                 term *= values[name] if name in values else symbol(name)
         total += term
     return total
+
+
+def evaluator(sizes: tuple[Any, ...], symbols: Sequence[str]) -> Callable[..., Any]:
+    """`substitute` for nested tuples of sizes, compiled: a function of the symbols' values.
+
+    None stays None. Only numbers and names made here enter the source.
+    """
+    names = {name: f"s{index}" for index, name in enumerate(symbols)}
+
+    def source(value: Any) -> str:
+        if isinstance(value, Factor):
+            return f"_{value.name}{source(value.operands)}" if value.operands else names[value.name]
+        if isinstance(value, tuple):
+            return f"({''.join(f'{source(part)},' for part in value)})"
+        if isinstance(value, Size):
+            return "+".join("*".join(map(source, (n, *factors))) for factors, n in value.terms)
+        return str(None if value is None else int(value))
+
+    functions = {"_min": min, "_max": max, "_floordiv": lambda a, b: a // b if b else 0}
+    return eval(f"lambda {','.join(names.values())}: {source(sizes)}", functions)
 
 
 def symbols_in(size: Dim) -> set[str]:

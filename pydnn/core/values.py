@@ -36,6 +36,8 @@ def unknown(name: str, value: object, choices: Iterable[str]) -> InvalidArgument
 
 
 def integer(name: str, value: object, least: int = 0) -> int:
+    if type(value) is int and value >= least:
+        return value
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= least:
         return int(value)
     raise InvalidArguments(f"{name}: expected an integer of at least {least}, got {value!r}")

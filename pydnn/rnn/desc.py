@@ -1,23 +1,35 @@
 """The RNN descriptor: what to compute. Everything that can be wrong with that is refused here."""
 
+import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.lazy import lazy
-from pydnn.core.memory import MemoryDesc
+from pydnn.core.memory import MemoryDesc, dense
+from pydnn.core.sizes import symbol
 from pydnn.core.values import flag, integer, positive, real, sequence, unknown
 from pydnn.rnn.activations import Activation
 from pydnn.rnn.kinds import CellKind, Direction
-from pydnn.rnn.tensors import DATA_TYPES, NAMES, Sizes, allowed_types, shapes
+from pydnn.rnn.tensors import DATA_TYPES, NAMES, WEIGHTS, Sizes, allowed_types, resized_dims, shapes
 
 _VANILLA_ACTIVATIONS = ("tanh", "logistic", "relu")
 _LSTM_ONLY = ("src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
+FUNCTION_OPTIONS = ("activation", "alpha", "activations", "clip", "input_forget", "linear_scales")
+_OPTIONAL = {
+    "bias": "with_bias",
+    "src_iter": "with_src_iter",
+    "dst_iter": "with_dst_iter",
+    "weights_peephole": "with_peephole",
+    "weights_projection": "with_projection",
+    "lengths": "with_lengths",
+}
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class RnnDesc:
     """A stack of recurrent layers. Frozen and hashable.
 
@@ -72,14 +84,10 @@ class RnnDesc:
             direction=Direction.parse("direction", direction),
             activation=str(activation),
             alpha=alpha if activation == "relu" else 0.0,
-            activations=None
-            if activations is None
-            else tuple(map(Activation.parse, sequence("activations", activations))),
+            activations=_parsed(activations),
             clip=None if clip is None else positive("clip", clip),
             input_forget=flag("input_forget", input_forget),
-            linear_scales=None
-            if linear_scales is None
-            else tuple(real("linear_scales", s) for s in sequence("linear_scales", linear_scales)),
+            linear_scales=_scales(linear_scales),
         )
         self._check_functions()
         self._check_presence()
@@ -117,43 +125,82 @@ class RnnDesc:
         linear_scales: Sequence[float] | None = None,
     ) -> "RnnDesc":
         """T steps of MB rows through L layers, from SLC channels to DIC."""
-        kind, data = CellKind.parse("cell", cell), DataType.of("dtype", dtype)
-        if data not in DATA_TYPES:
-            raise unknown("dtype", dtype, DATA_TYPES)
-        DIC = integer("DIC", DIC, 1)
-        SIC, DHC = (DIC if size is None else size for size in (SIC, DHC))
-        counts = {"L": L, "SLC": SLC, "SIC": SIC, "DHC": DHC}
-        L, SLC, SIC, DHC = (integer(name, count, 1) for name, count in counts.items())
-        sizes = Sizes(integer("T", T), integer("MB", MB), L, SLC, SIC, DHC, DIC)
-        if sizes.DHC != DIC and not with_projection:
-            raise InvalidArguments(f"DHC: expected DIC = {DIC} without a projection, got {DHC}")
-        present = {
-            "src_iter": flag("with_src_iter", with_src_iter),
-            "src_iter_c": with_src_iter and kind is CellKind.lstm,
-            "attention": kind.has_attention,
-            "lengths": flag("with_lengths", with_lengths),
-            "weights_peephole": flag("with_peephole", with_peephole),
-            "weights_projection": flag("with_projection", with_projection),
-            "bias": flag("with_bias", with_bias),
-            "dst_iter": flag("with_dst_iter", with_dst_iter),
-            "dst_iter_c": with_dst_iter and kind is CellKind.lstm,
-        }
-        tensors = {
-            name: MemoryDesc(dims, allowed_types(name, data)[0])
-            for name, dims in shapes(kind, Direction.parse("direction", direction), sizes).items()
-            if present.get(name, True)
-        }
-        return cls(
-            kind,
-            direction=direction,
-            activation=activation,
-            alpha=alpha,
-            activations=activations,
-            clip=clip,
-            input_forget=input_forget,
-            linear_scales=linear_scales,
-            **tensors,
+        T, MB = integer("T", T), integer("MB", MB)
+        functions = activation, alpha, _parsed(activations), clip, input_forget
+        counts = L, SLC, DIC if SIC is None else SIC, DIC if DHC is None else DHC, DIC
+        flags = (
+            with_bias,
+            with_src_iter,
+            with_dst_iter,
+            with_peephole,
+            with_projection,
+            with_lengths,
         )
+        arguments = cell, direction, dtype, *counts, *flags, *functions, _scales(linear_scales)
+        try:
+            template = _remembered_template(cls, *arguments)
+        except TypeError:  # something cannot be hashed
+            template = _template(cls, *arguments)
+        return template.resized(T=T, MB=MB)
+
+    def resized(self, *, T: int | None = None, MB: int | None = None) -> "RnnDesc":
+        """The same layers for other steps and rows, in a few microseconds."""
+        sizes = self.sizes
+        T = sizes.T if T is None else integer("T", T)
+        desc = self._at(T, sizes.MB if MB is None else integer("MB", MB))
+        if sizes.SIC != sizes.DIC:
+            desc._check_sizes()
+        return desc
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, RnnDesc):
+            return NotImplemented
+        return self._form == other._form and self.tensors == other.tensors
+
+    def __hash__(self) -> int:
+        return hash((self._form, self.sizes))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> MemoryDesc:
+            """A resized descriptor makes those of its tensors only when somebody asks."""
+            if not (md := vars(self).get("_originals", {}).get(name)):
+                raise AttributeError(f"'RnnDesc' object has no attribute {name!r}")
+            dims = resized_dims(name, md.dims, *self.sizes[:2])
+            return vars(self).setdefault(name, md.resized(dims))
+
+    @lazy
+    def _is_dense(self) -> bool:
+        """Whether all tensors are whose shapes depend on T or MB."""
+        return all(md.is_dense for name, md in self.tensors.items() if name not in WEIGHTS)
+
+    @lazy
+    def _form(self) -> tuple[object, ...]:
+        """All but T, MB, and the strides that depend on those. It is quick to hash."""
+        options = [getattr(self, name) for name in ("cell", "direction", *FUNCTION_OPTIONS)]
+        tensors = [(n, md.dtype, n in WEIGHTS and md.strides) for n, md in self.tensors.items()]
+        return *options, *self.sizes[2:], *itertools.chain(*tensors)
+
+    @lazy
+    def _shared(self) -> dict[str, Any]:
+        """The attributes that this has in common with its other sizes."""
+        originals = {name: md for name, md in self.tensors.items() if name not in WEIGHTS}
+        names = [field.name for field in fields(self) if field.name not in originals]
+        names += "dtype", "_form", "_is_dense"
+        return {name: getattr(self, name) for name in names} | {"_originals": originals}
+
+    def _at(self, T: Any, MB: Any) -> "RnnDesc":
+        desc, shared = object.__new__(type(self)), self._shared
+        vars(desc).update(shared, _shared=shared, sizes=Sizes(T, MB, *self.sizes[2:]))
+        return desc
+
+    def _symbolic(self) -> "RnnDesc":
+        """With the symbols "T" and "N" for its steps and rows, and all tensors of those dense."""
+        desc = self._at(symbol("T"), symbol("N"))
+        vars(desc)["_originals"] = {
+            name: dense(md.dims, md.dtype) for name, md in self._shared["_originals"].items()
+        }
+        return desc
 
     @property
     def tensors(self) -> dict[str, MemoryDesc]:
@@ -167,7 +214,7 @@ class RnnDesc:
         DIC = self.weights_projection.dims[-1] if self.weights_projection else DHC
         return Sizes(T, MB, L, SLC, SIC, DHC, DIC)
 
-    @property
+    @lazy
     def dtype(self) -> DataType:
         """The type that h is rounded to after each step."""
         return self.src_layer.dtype
@@ -272,3 +319,43 @@ class RnnDesc:
                     f"{name}: expected type {' or '.join(types)} with {self.dtype} data, "
                     f"got {md.dtype} ({md.dtype.numpy})"
                 )
+
+
+def _parsed(activations: object) -> tuple[Activation, ...] | None:
+    if activations is None:
+        return None
+    return tuple(map(Activation.parse, sequence("activations", activations)))
+
+
+def _scales(scales: object) -> tuple[float, ...] | None:
+    if scales is None:
+        return None
+    return tuple(real("linear_scales", scale) for scale in sequence("linear_scales", scales))
+
+
+def _template(cls: type[RnnDesc], cell: str, direction: str, dtype: str, *rest: Any) -> RnnDesc:
+    """`from_sizes` for one step of one row."""
+    kind, data = CellKind.parse("cell", cell), DataType.of("dtype", dtype)
+    if data not in DATA_TYPES:
+        raise unknown("dtype", dtype, DATA_TYPES)
+    given = dict(zip((*Sizes._fields[2:], *_OPTIONAL, *FUNCTION_OPTIONS), rest, strict=True))
+    counts = {name: integer(name, given[name], 1) for name in ("DIC", "L", "SLC", "SIC", "DHC")}
+    sizes = Sizes(1, 1, **counts)
+    present = {name: flag(option, given[name]) for name, option in _OPTIONAL.items()}
+    if sizes.DHC != sizes.DIC and not present["weights_projection"]:
+        raise InvalidArguments(
+            f"DHC: expected DIC = {sizes.DIC} without a projection, got {sizes.DHC}"
+        )
+    present |= {f"{h}_c": present[h] and kind is CellKind.lstm for h in ("src_iter", "dst_iter")}
+    present["attention"] = kind.has_attention
+    tensors = {
+        name: dense(dims, allowed_types(name, data)[0])
+        for name, dims in shapes(kind, Direction.parse("direction", direction), sizes).items()
+        if present.get(name, True)
+    }
+    return cls(
+        kind, direction=direction, **{name: given[name] for name in FUNCTION_OPTIONS} | tensors
+    )
+
+
+_remembered_template = functools.lru_cache(256, typed=True)(_template)

@@ -1,9 +1,12 @@
 """The RNN primitive descriptors: the choice of implementation, and the queries."""
 
+import functools
+
 from pydnn.core.attr import Attr, as_attr
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import Keyed
 from pydnn.core.primitive import Implementation, PrimitiveDesc, choose
-from pydnn.core.signature import Tensors
+from pydnn.core.signature import Signature, Tensors
 from pydnn.core.values import flag, unknown
 from pydnn.core.verbose import benchdnn_arguments
 from pydnn.rnn.desc import RnnDesc
@@ -23,8 +26,15 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
     _optional_tensors = OPTIONAL_TENSORS
 
     def __init__(self, problem: RnnProblem, impl: str | None) -> None:
-        super().__init__(choose(_IMPLEMENTATIONS, problem, impl), problem.slots())
-        self._problem = problem
+        self._problem, chosen = problem, choose(_IMPLEMENTATIONS, problem, impl)
+        if not problem.desc._is_dense:
+            super().__init__(chosen, problem.slots())
+            return
+        signature = _signature(Keyed((problem.symbolic, chosen.variant), chosen))
+        super().__init__(chosen, signature.at(*problem.desc.sizes[:2]))
+
+    def _resized(self, T: int, MB: int) -> "RnnPrimitiveDesc":
+        return RnnPrimitiveDesc(self._problem.resized(T, MB), self._implementation.family)
 
     @property
     def desc(self) -> RnnDesc:
@@ -138,7 +148,7 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
 
     @property
     def ws_size(self) -> int:
-        return self.ws_layout.grid_comp.end
+        return self.md("workspace").size if self.is_training else self.ws_layout.grid_comp.end
 
     @property
     def ws_per_cell(self) -> int:
@@ -149,6 +159,12 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
         """The workspace's index in `outputs`, or for the backward pass in `inputs`."""
         names = self.inputs if self.prop is Prop.backward else self.outputs
         return names.index("workspace") if self.is_training else None
+
+
+@functools.lru_cache(256)
+def _signature(keyed: Keyed[Implementation[RnnProblem]]) -> Signature:
+    slots = keyed.value.laid_out(keyed.value.problem.symbolic.slots())
+    return Signature(slots, OPTIONAL_TENSORS, ("T", "N"))
 
 
 def rnn_fwd_pd(

@@ -1,5 +1,6 @@
 """An RNN problem: all that an implementation is told, and the tensors that it will be given."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from pydnn.core.attr import Attr
 from pydnn.core.errors import Unimplemented
-from pydnn.core.lazy import lazy
-from pydnn.core.memory import MemoryDesc, Scaling
+from pydnn.core.lazy import Keyed, lazy
+from pydnn.core.memory import MemoryDesc, Scaling, dense
 from pydnn.core.reorder import quantize, scale_array, scales_of
 from pydnn.core.signature import Slot
 from pydnn.rnn.desc import RnnDesc
@@ -55,14 +56,31 @@ class RnnProblem:
     def ws_layout(self) -> WorkspaceLayout:
         return WorkspaceLayout.of(self.desc, self.is_training)
 
+    @lazy
+    def symbolic(self) -> "RnnProblem":
+        """This problem with the symbols "T" and "N" for its steps and rows.
+
+        All its sizes share one such object, under which plans and signatures are cached.
+        """
+        key = self.desc._form, self.prop, self.attr, self.diff_weights_overwrite
+        return _symbolic(Keyed(key, self))
+
+    def resized(self, T: int, MB: int) -> "RnnProblem":
+        problem = object.__new__(RnnProblem)
+        vars(problem).update(vars(self), desc=self.desc.resized(T=T, MB=MB), symbolic=self.symbolic)
+        vars(problem).pop("ws_layout", None)
+        return problem
+
     def require_32_bit_sums(self) -> None:
         """For implementations that add 8-bit products as integers."""
         desc, sizes = self.desc, self.desc.sizes
+        if desc.dtype.is_float:
+            return
         depths = {"SLC + SIC": sizes.SLC + sizes.SIC}
         if desc.weights_projection:
             depths["DHC"] = sizes.DHC
         for name, terms in depths.items():
-            if terms > _MOST_INT8_TERMS and not desc.dtype.is_float:
+            if terms > _MOST_INT8_TERMS:
                 raise Unimplemented(
                     f"{name}: expected at most {_MOST_INT8_TERMS} channels of {desc.dtype} data, "
                     f"whose sums must fit 32 bits; got {terms}"
@@ -90,7 +108,7 @@ class RnnProblem:
         if not is_forward:
             yield from self._gradient_slots()
         if self.is_training:
-            md = MemoryDesc([self.ws_layout.grid_comp.end], desc.real_dtype)
+            md = dense((self.ws_layout.grid_comp.end,), desc.real_dtype)
             yield Slot("workspace", md, is_output=is_forward, is_workspace=True)
 
     def _zero(self, md: MemoryDesc) -> int:
@@ -109,3 +127,14 @@ class RnnProblem:
                 is_sum=name in WEIGHTS,
                 accumulates=not self.diff_weights_overwrite,
             )
+
+
+class _Symbolic(RnnProblem):
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+@functools.lru_cache(256)
+def _symbolic(keyed: Keyed[RnnProblem]) -> RnnProblem:
+    problem = keyed.value
+    desc = problem.desc._symbolic()
+    return _Symbolic(desc, problem.prop, problem.attr, problem.diff_weights_overwrite)

@@ -1,6 +1,6 @@
 """The tensors of an RNN: their names, their shapes, and the types that they may have."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydnn.core.dtypes import DataType
 from pydnn.rnn.kinds import CellKind, Direction
@@ -43,6 +43,13 @@ def shapes(cell: CellKind, direction: Direction, sizes: Sizes) -> dict[str, tupl
         "dst_iter": (L, D, MB, DIC),
         "dst_iter_c": (L, D, MB, DHC),
     }
+
+
+def resized_dims(name: str, dims: tuple[int, ...], T: Any, MB: Any) -> tuple[int, ...]:
+    """Of a tensor that is not among the `WEIGHTS`."""
+    if len(dims) == 3:
+        return T, MB, dims[2]
+    return (MB,) if name == "lengths" else (dims[0], dims[1], MB, dims[3])
 
 
 def allowed_types(name: str, data: DataType) -> tuple[DataType, ...]:

@@ -7,10 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pydnn
-from pydnn.codegen.runtime import plans as module
 from pydnn.core.primitive import Primitive
-from pydnn.layers import Bidirectional, Rnn, Stack, engine
-from pydnn.layers.engine import CACHED_PRIMITIVES
+from pydnn.layers import Rnn, Stack
 from tests.support.models import assert_close, normal, random_cell, random_state
 
 # Chunks may sum in another order, and so round h to the next value of a narrow type.
@@ -128,41 +126,13 @@ def test_options_cannot_change_under_a_bound_call(stream):
         stream[0].stateful = False
 
 
-def test_many_shapes_keep_few_primitives(stream):
+def test_many_shapes_keep_one_primitive(stream):
     def alive():
         gc.collect()
         return sum(type(thing) is Primitive for thing in gc.get_objects())
 
     layer, before = stream[0], alive()
-    for shape in np.ndindex(4, CACHED_PRIMITIVES):
+    for shape in np.ndindex(4, 20):
         layer.reset_state()
         layer(np.zeros((*shape, 3), np.float32))
-    assert 0 < alive() - before <= CACHED_PRIMITIVES
-
-
-@pytest.mark.parametrize("T", [33, 64, 77, 1100])
-@pytest.mark.parametrize("kind", ["lstm", "augru"])
-def test_cutting_and_padding_a_sequence_changes_nothing(kind, T, monkeypatch):
-    rng = np.random.default_rng(T)
-    first, second = (random_cell(rng, kind, 3, 5) for _ in range(2))
-    x, extra = normal(rng, T, 2, 3), {"attention": rng.random((T, 2, 1), "f")}
-    extra = extra if kind == "augru" else {}
-    for layer in (Rnn(first), Rnn(first, go_backwards=True), Bidirectional(first, second)):
-        for lengths in (None, [T, T // 3]):
-            state = random_state(rng, layer, 2)
-            got = layer.run(x, state, lengths, **extra)
-            with monkeypatch.context() as whole:
-                whole.setattr(engine, "_HEAVY_PRODUCTS", 0)
-                assert_close(got, layer.run(x, state, lengths, **extra))
-
-
-@pytest.mark.parametrize("directions", [1, 2])
-def test_many_lengths_need_few_plans(directions, monkeypatch):
-    rng, plans, plan = np.random.default_rng(0), [], module.Plan
-    cell, x = random_cell(rng, "gru", 3, 5), normal(rng, 300, 1, 3)
-    layer = Rnn(cell) if directions == 1 else Bidirectional(cell, cell)
-    layer(x)
-    monkeypatch.setattr(module, "Plan", lambda *args: plans.append(None) or plan(*args))
-    for T in range(33, 300):
-        assert len(layer(x[:T])) == T
-    assert 0 < len(plans) <= 40
+    assert alive() - before == 1

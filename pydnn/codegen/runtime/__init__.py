@@ -39,13 +39,14 @@ from pydnn.codegen.runtime.program import (
     side_by_side,
 )
 from pydnn.codegen.runtime.ragged import ragged_tables, rows_dealt
-from pydnn.codegen.runtime.tensors import Tensor, copy_elements, dense_strides, row_pitch
+from pydnn.codegen.runtime.tensors import Tensor, copy_elements, row_pitch
 from pydnn.codegen.runtime.threads import (
     BRIEF_CYCLES,
     allowed_threads,
     at_most_threads,
     useful_threads,
 )
+from pydnn.core.memory import dense_strides
 
 __all__ = [
     "BRIEF_CYCLES",

@@ -8,11 +8,12 @@ import abc
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import TypeAlias
 
 import numpy as np
 
-from pydnn.codegen.isa import current_isa
+from pydnn.codegen.isa import Isa, current_isa
 from pydnn.codegen.runtime.planning import Planning
 from pydnn.codegen.runtime.plans import Plans, Program
 from pydnn.codegen.runtime.program import Node
@@ -24,7 +25,7 @@ from pydnn.core.errors import Unimplemented
 from pydnn.core.memory import MemoryDesc, address_of
 from pydnn.core.primitive import Executor, Implementation, Problem
 from pydnn.core.signature import Slot, Tensors
-from pydnn.core.sizes import Size, symbol
+from pydnn.core.sizes import Size, evaluator, symbol
 
 Strides: TypeAlias = tuple[tuple[int, ...], ...]
 Builder: TypeAlias = Callable[[Planning], Sequence[Node]]
@@ -41,13 +42,13 @@ class TensorPlans:
     def __init__(
         self, slots: Iterable[Slot], program: Builder, symbols: Sequence[str] = ()
     ) -> None:
-        slots = list(slots)
+        self._slots, self._symbols = slots, symbols = list(slots), tuple(symbols)
         self.names = tuple(slot.name for slot in slots)
-        varies = [any(isinstance(size, Size) for size in slot.md.dims) for slot in slots]
-        self._varying = [index for index, flag in enumerate(varies) if flag]
-        self._fixed = [index for index, flag in enumerate(varies) if not flag]
-        strides = {slots[index].name: _stride_names(slots[index]) for index in self._varying}
-        fixed = [slots[index] for index in self._fixed]
+        self._varies = [any(isinstance(size, Size) for size in slot.md.dims) for slot in slots]
+        self._is_fixed = [not varies for varies in self._varies]
+        strides = {slot.name: _stride_names(slot) for slot in compress(slots, self._varies)}
+        fixed = list(compress(slots, self._is_fixed))
+        self._usual_strides: Callable[..., Strides] | None = None
 
         def build(planning: Planning, key: Strides) -> Sequence[Node]:
             given = {slot.name: steps for slot, steps in zip(fixed, key, strict=True)}
@@ -66,17 +67,32 @@ class TensorPlans:
 
     def find(self, sizes: tuple[int, ...], strides: Strides) -> Program:
         """`strides` has those of each tensor in bytes, and () for packed weights."""
-        for index in self._varying:
-            sizes += strides[index]
-        return self.plans.find(sizes, self._canonical(tuple([strides[i] for i in self._fixed])))
+        sizes = sum(compress(strides, self._varies), sizes)
+        return self.plans.find(sizes, self._canonical(tuple(compress(strides, self._is_fixed))))
+
+    def usual_strides(self, sizes: tuple[int, ...], is_packed: Callable[[str], object]) -> Strides:
+        """Those of the slots' own descriptors, with weights packed where they can be."""
+        if self._usual_strides is None:
+            strides = [
+                () if slot.packed_for and is_packed(slot.name) else byte_strides(slot.md)
+                for slot in self._slots
+            ]
+            self._usual_strides = evaluator(tuple(strides), self._symbols)
+        return self._usual_strides(*sizes)
 
 
 class NativeExecutor(Executor):
     """`plans` at one value of their symbols."""
 
     def __init__(self, plans: TensorPlans, sizes: tuple[int, ...] = ()) -> None:
-        self._plans, self._sizes, self._names = plans, sizes, plans.names
-        self._last: tuple[object, int, Program] | None = None
+        self._plans, self._sizes = plans, sizes
+        self._last: tuple[Strides, int, Program] | None = None
+
+    def program(self, strides: Strides) -> Program:
+        last, threads = self._last, allowed_threads()
+        if last is None or last[0] != strides or last[1] != threads:
+            self._last = last = strides, threads, self._plans.find(self._sizes, strides)
+        return last[2]
 
     def run(self, tensors: Tensors) -> None:
         program, launch = self._prepared(tensors)
@@ -94,16 +110,10 @@ class NativeExecutor(Executor):
         return call
 
     def _prepared(self, tensors: Tensors) -> tuple[Program, bytes]:
-        given, threads, last = (
-            [tensors[name] for name in self._names],
-            allowed_threads(),
-            self._last,
-        )
-        strides = [tensor.strides for tensor in given]
-        if last is None or last[0] != strides or last[1] != threads:
-            self._last = last = strides, threads, self._plans.find(self._sizes, tuple(strides))
+        given = [tensors[name] for name in self._plans.names]
+        program = self.program(tuple([tensor.strides for tensor in given]))
         addresses = [address_of(t) if type(t) is np.ndarray else t.address for t in given]
-        return last[2], last[2].pack(*addresses)
+        return program, program.pack(*addresses)
 
 
 class JitImplementation(Implementation[Problem]):
@@ -118,6 +128,10 @@ class JitImplementation(Implementation[Problem]):
     @property
     def name(self) -> str:
         return f"jit:{self.isa.name}"
+
+    @property
+    def variant(self) -> Isa:
+        return self.isa
 
     @abc.abstractmethod
     def slots(self) -> Iterable[Slot]:
@@ -135,18 +149,13 @@ class JitImplementation(Implementation[Problem]):
     def scratchpad_size(self) -> int:
         """In 4-byte elements, for packed weights and the present number of threads."""
         plans, sizes = self.plans()
-        return ceil_div(plans.find(sizes, self._usual_strides()).scratch_size, 4)
+        return ceil_div(plans.find(sizes, plans.usual_strides(sizes, self.layout)).scratch_size, 4)
 
     def create(self) -> NativeExecutor:
         plans, sizes = self.plans()
-        plans.find(sizes, self._usual_strides())
-        return NativeExecutor(plans, sizes)
-
-    def _usual_strides(self) -> Strides:
-        return tuple(
-            () if slot.packed_for and self.layout(slot.name) else byte_strides(slot.md)
-            for slot in self.slots()
-        )
+        executor = NativeExecutor(plans, sizes)
+        executor.program(plans.usual_strides(sizes, self.layout))
+        return executor
 
 
 def run_once(program: Builder, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:

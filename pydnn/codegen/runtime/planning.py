@@ -11,10 +11,10 @@ from pydnn.codegen.dsl import ENDLESS, Address
 from pydnn.codegen.isa import portable_isa
 from pydnn.codegen.runtime.layout import FIRST_TENSOR, SCRATCH, VARYING_SCRATCH
 from pydnn.codegen.runtime.program import Node
-from pydnn.codegen.runtime.tensors import Tensor, copy_elements, dense_strides
+from pydnn.codegen.runtime.tensors import Tensor, copy_elements
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
-from pydnn.core.memory import CACHE_LINE, address_of, aligned_zeros
+from pydnn.core.memory import CACHE_LINE, address_of, aligned_zeros, dense_strides
 from pydnn.core.sizes import Dim, Size, equal
 
 

@@ -32,17 +32,6 @@ class Tensor(NamedTuple):
         return self.address.plus(sum(i * step for i, step in steps if i != 0))
 
 
-def dense_strides(
-    dims: Sequence[Dim], itemsize: int, order: Sequence[int] | None = None
-) -> tuple[Dim, ...]:
-    """In bytes, for axes that lie in `order` from the outermost: by default as they come."""
-    strides: list[Dim] = [0] * len(dims)
-    step: Dim = itemsize
-    for axis in reversed(range(len(dims)) if order is None else order):
-        strides[axis], step = step, step * dims[axis]
-    return tuple(strides)
-
-
 def row_pitch(size: int) -> int:
     """Bytes per row: whole cache lines, and an odd number of them, so that the rows of a tile fall
     into different cache sets."""
