@@ -29,7 +29,7 @@ def described(name, thing):
     """The name, with the parameters that it has in this package."""
     function = thing.__init__ if inspect.isclass(thing) else thing
     home = getattr(function, "__module__", "") if inspect.isroutine(function) else ""
-    if inspect.isabstract(thing) or not home.startswith("pydnn"):
+    if inspect.isabstract(thing) or not home.startswith("pydnn") or not callable(thing):
         return name
     parameters = inspect.signature(thing).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]

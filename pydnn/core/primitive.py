@@ -9,7 +9,7 @@ import abc
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, Generic, TypeAlias, TypeVar
+from typing import ClassVar, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Implementation(abc.ABC, Generic[Problem]):
 
     family: ClassVar[str]
     """What users select with `impl=`: "jit" or "ref"."""
+    sizes: tuple[int, ...] = ()
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -53,6 +54,12 @@ class Implementation(abc.ABC, Generic[Problem]):
     def variant(self) -> Hashable:
         """All that decides its layouts, apart from the problem."""
         return self.family
+
+    def at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
+        """From a problem in symbols to the same one at these values of them."""
+        sized = object.__new__(type(self))
+        vars(sized).update(vars(self), problem=problem, sizes=sizes)
+        return sized
 
     def layout(self, name: str) -> Layout | None:
         """The packed layout in which this implementation likes to get a tensor."""
@@ -102,6 +109,13 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
         if not isinstance(slots, Signature):
             slots = Signature(implementation.laid_out(slots), self._optional_tensors)
         self._signature = slots
+
+    def _at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
+        """From a descriptor in symbols to one that can `create`. All such share their plans."""
+        sized, implementation = object.__new__(type(self)), self._implementation.at(problem, sizes)
+        signature = self._signature.at(*sizes)
+        vars(sized).update(vars(self), _implementation=implementation, _signature=signature)
+        return sized
 
     @property
     @abc.abstractmethod

@@ -51,15 +51,16 @@ class Slot:
     """A sum that keeps what the caller passed in."""
     is_workspace: bool = False
     """Flat, contiguous, and at least as long as `md` says. A fresh one is page-aligned."""
-    bounds: tuple[int, int] | None = None
+    bounds: tuple[Any, Any] | None = None
     """The least and greatest value of an input that kernels use as an index."""
     packed_for: str | None = None
     """The owner that packed weights must name. None if only arrays will do."""
     scales: tuple[float, ...] | None = None
     """The scales that packed weights must have been quantized with."""
 
-    def check(self, tensor: object, dims: Dims) -> Array | Packed:
-        """`dims` are those of `md`, at the sizes of the call."""
+    def check(self, tensor: object, dims: Dims | None = None) -> Array | Packed:
+        """`dims` are those of `md` at the sizes of the call, if it has symbols."""
+        dims = self.md.dims if dims is None else dims
         if isinstance(tensor, Packed):
             return self._check_packed(tensor)
         array, md = as_array(self.name, tensor), self.md

@@ -9,19 +9,21 @@ from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import as_array
 from pydnn.core.primitive import Primitive, PrimitiveDesc, choose
+from pydnn.core.signature import Signature
+from pydnn.core.sizes import symbol
 from pydnn.fixed.formats import Formats, Kind, to_int8
 from pydnn.fixed.header import c_header
 from pydnn.fixed.jit import JitFixed
 from pydnn.fixed.problem import Parameters, Run
 from pydnn.fixed.ref import RefFixed
-from pydnn.layers.engine import CACHED_PRIMITIVES
 from pydnn.layers.precision import Report
 from pydnn.layers.protocol import BoundStep, State, checked_state
 
 
 class RunPrimitiveDesc(PrimitiveDesc[Run]):
     def __init__(self, run: Run, impl: str | None) -> None:
-        super().__init__(choose((JitFixed, RefFixed), run, impl), run.slots())
+        signature = Signature(run.slots(), symbols=run.symbols)
+        super().__init__(choose((JitFixed, RefFixed), run, impl), signature)
 
     @property
     def repro(self) -> str:
@@ -58,15 +60,10 @@ class Cell:
         *,
         impl: str | None = None,
     ) -> None:
-        self._parameters = parameters = Parameters.checked(kind, w, u, b, formats, activation)
-        self._impl = impl
-        self._impl_name = RunPrimitiveDesc(Run(parameters, 1, 1, False, False), impl).impl_name
-
-        @functools.lru_cache(CACHED_PRIMITIVES)
-        def primitive(T: int, N: int, reverse: bool, with_lengths: bool) -> Primitive:
-            return RunPrimitiveDesc(Run(parameters, T, N, reverse, with_lengths), impl).create()
-
-        self._primitive = primitive
+        self._parameters, self._impl = Parameters.checked(kind, w, u, b, formats, activation), impl
+        self._pds: dict[tuple[bool, bool], RunPrimitiveDesc] = {}
+        self._last: tuple[Run, Primitive] | None = None
+        self._impl_name = self._pd(reverse=False, with_lengths=False).impl_name
 
     @property
     def kind(self) -> Kind:
@@ -146,7 +143,7 @@ class Cell:
         """For layers: see `AnyCell`."""
         states = {name: part.copy() for name, part in zip(self.kind.states, state, strict=True)}
         extra = {} if lengths is None else {"lengths": lengths}
-        primitive = self._primitive(*x.shape[:2], reverse, lengths is not None)
+        primitive = self._primitive(len(x), x.shape[1], reverse, lengths is not None)
         return primitive.execute(x=x, **states, **extra)["y"], tuple(states.values())
 
     def bind_step(self, x: Array, state: State) -> BoundStep:
@@ -162,3 +159,16 @@ class Cell:
         arguments = self.kind, *self.weights.values(), self.formats, self.activation
         report = {"quantization": self.quantization}
         return functools.partial(Cell, impl=self._impl), arguments, report
+
+    def _primitive(self, T: int, N: int, reverse: bool, with_lengths: bool) -> Primitive:
+        run, last = Run(self._parameters, T, N, reverse, with_lengths), self._last
+        if last is None or last[0] != run:
+            self._last = last = run, self._pd(reverse, with_lengths)._at(run, (T, N)).create()
+        return last[1]
+
+    def _pd(self, reverse: bool, with_lengths: bool) -> RunPrimitiveDesc:
+        """For all sizes."""
+        if (key := (reverse, with_lengths)) not in self._pds:
+            T, N = map(symbol, Run.symbols)
+            self._pds[key] = RunPrimitiveDesc(Run(self._parameters, T, N, *key), self._impl)
+        return self._pds[key]

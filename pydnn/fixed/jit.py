@@ -5,9 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from pydnn.codegen.dsl import Pitched
 from pydnn.codegen.gemm import PANEL, Panels, WidenedInt8, tile_rows
-from pydnn.codegen.runtime import JitImplementation, Node, Planning, parallel, row_pitch
-from pydnn.core.arithmetic import round_up, split
+from pydnn.codegen.runtime import (
+    JitImplementation,
+    Node,
+    Planning,
+    parallel,
+    row_pitch,
+    useful_threads,
+)
+from pydnn.core.arithmetic import Interval, ceil_div, divide, round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros
 from pydnn.core.signature import Slot
@@ -16,10 +24,10 @@ from pydnn.fixed.kernel import sequences
 from pydnn.fixed.problem import Parameters, Run
 from pydnn.fixed.tables import table
 
-_PRODUCTS_PER_THREAD = 1 << 20  # some tens of microseconds, about what waking a thread takes
-
 
 class JitFixed(JitImplementation[Run]):
+    symbols = Run.symbols
+
     def slots(self) -> list[Slot]:
         return self.problem.slots()
 
@@ -35,10 +43,9 @@ class JitFixed(JitImplementation[Run]):
         x, y = planning.tensor("x"), planning.tensor("y")
         arguments: dict[str, Any] = {
             "sizes": (run.T, F, H, w.vectors, run.reverse),
-            "x": (x.address, x.strides[1]),
-            "y": (y.address, y.strides[1]),
+            "x": Pitched(x.address, x.strides[1]),
+            "y": Pitched(y.address, y.strides[1]),
             "steps": (x.strides[0], y.strides[0]),
-            "lengths": run.with_lengths and planning.tensor("lengths").address,
             "shifts": (formats.si, formats.sh),
             "dz": formats.dz,
             "dc": formats.dc or 0,
@@ -48,24 +55,25 @@ class JitFixed(JitImplementation[Run]):
             "w": w.product(weights),
             "u": u.product(weights.plus(w.size)),
         }
+        if run.with_lengths:
+            arguments["lengths"] = planning.tensor("lengths").address
         for name in kind.states:
             state = planning.tensor(name)
-            arguments[name] = state.address, state.strides[0]
+            arguments[name] = Pitched(state.address, state.strides[0])
 
-        def task(rows: range) -> list[Node]:
-            sizes = {"wide_x": 2 * round_up(F, lanes), "wide_h": 2 * round_up(H, lanes)}
-            sizes |= dict.fromkeys("pq", 4 * w.vectors * lanes)
-            height = min(len(rows), tile_rows(self.isa.geometry))
-            scratch = {
-                name: (planning.scratch(height * row_pitch(size)), row_pitch(size))
-                for name, size in sizes.items()
-            }
+        def tile(row_size: int) -> Pitched:
+            pitch = row_pitch(row_size)
+            return Pitched(planning.scratch(tile_rows(self.isa.geometry) * pitch), pitch)
+
+        def task(rows: Interval) -> list[Node]:
+            wide_x, wide_h = (tile(2 * round_up(depth, lanes)) for depth in (F, H))
+            p, q = (tile(4 * w.vectors * lanes) for _ in "pq")
             call = sequences(self.isa, kind, run.with_lengths)
-            return [call(arguments, rows=(rows.start, rows.stop), **scratch)]
+            return [call(arguments, rows=rows, wide_x=wide_x, wide_h=wide_h, p=p, q=q)]
 
-        work = run.T * run.N * (cell.w.size + cell.u.size)
-        threads = max(1, min(planning.threads, work // _PRODUCTS_PER_THREAD))
-        return parallel([task(rows) for rows in split(run.N, threads)])
+        planning.cycles = run.T * run.N * ceil_div(cell.w.size + cell.u.size, 2 * lanes)
+        threads = useful_threads(planning.cycles, planning.threads, run.N)
+        return parallel([task(rows) for rows in divide(run.N, threads)])
 
 
 def lookup_table(cell: Parameters, activation: str) -> Array:

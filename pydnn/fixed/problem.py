@@ -1,13 +1,15 @@
 """A cell's checked weights, and one run of them over a batch of sequences."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
-from pydnn.core.dtypes import Array
+from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.memory import MemoryDesc, as_array
+from pydnn.core.memory import MemoryDesc, as_array, dense
 from pydnn.core.signature import Slot
+from pydnn.core.sizes import Dim
 from pydnn.core.values import unknown
 from pydnn.fixed.formats import Formats, Kind
 from pydnn.fixed.tables import ACTIVATIONS
@@ -88,20 +90,22 @@ class Parameters:
 class Run:
     """T steps of N rows. The states advance in place."""
 
+    symbols: ClassVar = ("T", "N")
+
     parameters: Parameters
-    T: int
-    N: int
+    T: Dim
+    N: Dim
     reverse: bool
     with_lengths: bool
 
     def slots(self) -> list[Slot]:
         T, N, cell = self.T, self.N, self.parameters
-        state = MemoryDesc((N, cell.units), cell.kind.state_type)
-        lengths = Slot("lengths", MemoryDesc((N,), "s32"), bounds=(0, T))
+        state = dense((N, cell.units), cell.kind.state_type)
+        lengths = Slot("lengths", dense((N,), DataType.s32), bounds=(0, T))
         return [
-            Slot("x", MemoryDesc((T, N, cell.feature_size), "s8")),
+            Slot("x", dense((T, N, cell.feature_size), DataType.s8)),
             *[lengths] * self.with_lengths,
-            Slot("y", MemoryDesc((T, N, cell.units), "s8"), is_output=True),
+            Slot("y", dense((T, N, cell.units), DataType.s8), is_output=True),
             *(Slot(name, state, is_output=True, is_updated=True) for name in cell.kind.states),
         ]
 

@@ -1,6 +1,5 @@
 """The WaveGRU generator: weights, a state that can be resumed, and the random numbers."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +7,13 @@ import numpy as np
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import MemoryDesc, as_array
-from pydnn.core.primitive import Primitive
 from pydnn.core.signature import Slot
+from pydnn.core.sizes import symbol
 from pydnn.core.values import integer
 from pydnn.wavegru.matrix import Matrix, as_bias, as_f32
 from pydnn.wavegru.pd import GenerationPrimitiveDesc
 from pydnn.wavegru.problems import SAMPLE_BITS, Generation, Model, Product
 
-_CACHED_PRIMITIVES = 16
 _F32_DIGITS = 24
 
 
@@ -91,7 +89,7 @@ class WaveGru:
 
     @property
     def impl_name(self) -> str:
-        return self._impl_name
+        return self._pd.impl_name
 
     def initial_state(self, seed: int = 0) -> State:
         h, samples = np.zeros(self.units, np.float32), np.zeros(self.bands, np.int16)
@@ -125,7 +123,9 @@ class WaveGru:
             uniforms = _checked("uniforms", uniforms, shape, "f32")
             if (outside := uniforms[~((uniforms >= 0) & (uniforms <= 1))]).size:
                 raise InvalidArguments(f"uniforms: expected values from 0 to 1, got {outside[0]}")
-        samples = self._primitive(len(conditioning), steps_per_frame if steps else 1).execute(
+        sizes = len(conditioning), steps_per_frame if steps else 1
+        primitive = self._pd._at(Generation(self._model, *sizes), sizes).create()
+        samples = primitive.execute(
             conditioning=conditioning,
             uniforms=uniforms,
             h=state.h,
@@ -142,14 +142,9 @@ class WaveGru:
 
     def __setstate__(self, state: tuple[Model, str | None]) -> None:
         self._model, self._impl = model, impl = state
-        self._impl_name = GenerationPrimitiveDesc(Generation(model, 1, 1), impl).impl_name
-
-        @functools.lru_cache(_CACHED_PRIMITIVES)
-        def primitive(frames: int, steps_per_frame: int) -> Primitive:
-            problem = Generation(model, frames, steps_per_frame)
-            return GenerationPrimitiveDesc(problem, impl).create()
-
-        self._primitive = primitive
+        self._pd = GenerationPrimitiveDesc(
+            Generation(model, *map(symbol, Generation.symbols)), impl
+        )
 
     def _copied(self, state: object) -> State:
         if not isinstance(state, tuple) or len(state) != len(State._fields):

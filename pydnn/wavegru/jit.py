@@ -4,20 +4,21 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from pydnn.codegen.dsl import Address
+from pydnn.codegen.dsl import Address, Pitched
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.runtime import JitImplementation, Node, Planning, parallel
+from pydnn.codegen.runtime import JitImplementation, Node, Planning, parallel, useful_threads
 from pydnn.core.arithmetic import split
 from pydnn.core.lazy import lazy
 from pydnn.core.signature import Slot
 from pydnn.wavegru import kernels
+from pydnn.wavegru.kernels import Bias
 from pydnn.wavegru.packing import PackedMatrix, pack
 from pydnn.wavegru.problems import Gates, Product
 
 GATE_VECTORS = 2
 """The gates are one long chain of dependent instructions, so two go side by side."""
 
-_WEIGHTS_PER_THREAD = 1 << 16  # some microseconds of work, against a barrier's fraction of one
+_WEIGHTS_PER_CYCLE = 8
 
 
 class JitGates(JitImplementation[Gates]):
@@ -28,13 +29,13 @@ class JitGates(JitImplementation[Gates]):
         problem = self.problem
         # h is never staged: copying it back would undo another thread's work on another range.
         h = planning.tensor("h", contiguous=None)
-        arguments: dict[str, Any] = {"h": h.address, "h_step": h.strides[0]}
+        arguments: dict[str, Any] = {"h": Pitched(h.address, h.strides[0])}
         for slot in self.slots()[:-1]:
             tensor = planning.tensor(slot.name, tag="abc" if slot.name == "ar_weights" else None)
-            arguments |= {slot.name: tensor.address, f"{slot.name}_pitch": tensor.strides[0]}
+            arguments[slot.name] = Pitched(tensor.address, tensor.strides[0])
         lanes = GATE_VECTORS * self.isa.lanes if h.strides[0] == problem.dtype.size else 1
         update = kernels.gates(self.isa, lanes, problem.ar_inputs, problem.split, problem.is_fixed)
-        return [update(arguments)]
+        return [update(arguments, range=planning.tensor("range").address)]
 
 
 class JitProduct(JitImplementation[Product]):
@@ -56,22 +57,23 @@ class PlannedProduct:
     def __init__(
         self, planning: Planning, isa: Isa, packed: PackedMatrix, src: Address, dst: Address
     ) -> None:
-        self._call = functools.partial(
-            kernels.product(isa, packed.form, packed.relu),
-            values=planning.resident(packed.values),
-            starts=planning.constant(packed.starts),
-            columns=planning.constant(packed.columns),
-            bias=planning.constant(packed.bias), bias_pitch=0, bias_steps=1, ahead=0,
-            rows=len(packed.bias), src=src, dst=dst,
-        )  # fmt: skip
-        self._shares = shares(planning, len(packed.starts) - 1, packed.values.size)
+        self._kernel = kernels.product(isa, packed.form, packed.relu)
+        self._bias = Bias(planning.constant(packed.bias))
+        self._arguments = {
+            "values": planning.resident(packed.values),
+            "starts": planning.constant(packed.starts),
+            "columns": planning.constant(packed.columns),
+            "rows": len(packed.bias),
+            "src": src,
+            "dst": dst,
+        }
+        self._tasks = divided(planning, len(packed.starts) - 1, packed.values.size)
 
-    def nodes(self, backwards: bool = False, **bias: object) -> list[Node]:
-        return parallel(
-            [[self._call(groups=(s.start, s.stop, backwards), **bias)] for s in self._shares]
-        )
+    def nodes(self, backwards: bool = False, bias: Bias | None = None) -> list[Node]:
+        call = functools.partial(self._kernel, self._arguments, bias=bias or self._bias)
+        return parallel([[call(groups=(groups, backwards))] for groups in self._tasks])
 
 
-def shares(planning: Planning, count: int, weights: int) -> list[range]:
+def divided(planning: Planning, count: int, weights: int) -> list[range]:
     """Divide `count` items, which have this many weights in all, among threads."""
-    return split(count, max(1, min(planning.threads, weights // _WEIGHTS_PER_THREAD)))
+    return split(count, useful_threads(weights // _WEIGHTS_PER_CYCLE, planning.threads))

@@ -1,6 +1,7 @@
 """The generated kernels: gates, a sparse product, and the draw from a mixture."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import (
@@ -8,6 +9,7 @@ from pydnn.codegen.dsl import (
     I16,
     I32,
     I64,
+    Address,
     Arguments,
     Pointer,
     Type,
@@ -29,6 +31,7 @@ from pydnn.codegen.dsl import (
     tanh,
 )
 from pydnn.codegen.isa import Isa
+from pydnn.core.sizes import Dim
 from pydnn.wavegru.packing import Form
 from pydnn.wavegru.problems import MARGIN, SAMPLE_BITS, SAMPLE_GAIN, STATE_BITS, SUM_BITS
 
@@ -42,23 +45,24 @@ _UNDER_HALF = 0.5 - 2.0**-25  # adding a whole half would carry the f32 below 0.
 def gates(
     args: Arguments, isa: Isa, lanes: int, ar_inputs: int, split: bool, is_fixed: bool
 ) -> None:
-    """Update a range of h. Its elements are `h_step` bytes apart: adjacent, unless `lanes` is 1."""
+    """Update a range of h. Its elements are adjacent, unless `lanes` is 1."""
     state, sums = (I16, I32) if is_fixed else (F32, F32)
 
     def real(value: Value, bits: int) -> Value:
         return value.to(F32) * 2.0**-bits if is_fixed else value
 
     def per_gate(name: str, element: Type) -> list[Pointer]:
-        first, pitch = args.pointer(name, element), args.integer(f"{name}_pitch")
-        return [first.plus_bytes(pitch * gate) for gate in range(3)]
+        return [args.matrix(name, element).row(gate) for gate in range(3)]
 
     partial_sums = [per_gate(name, sums) for name in ("recurrent", "recurrent_other")[: 1 + split]]
     conditioning = per_gate("conditioning", sums)
     if ar_inputs:
-        samples = [real(args.pointer("samples", state)[i], SAMPLE_BITS) for i in range(ar_inputs)]
+        samples = [
+            real(args.matrix("samples", state).first[i], SAMPLE_BITS) for i in range(ar_inputs)
+        ]
         pairs = per_gate("ar_weights", F32)
         thirds = per_gate("ar3_weights", F32) if ar_inputs == 3 else []
-    h, h_step, units = args.pointer("h", state), args.integer("h_step"), args.pointer("range", I32)
+    h, units = args.matrix("h", state), args.pointer("range", I32)
     start, end = units[0].to(I64), units[1].to(I64)
 
     for at, _, count in spans(start, maximum(end, start), lanes):
@@ -76,24 +80,34 @@ def gates(
             direct.append(term)
         r, u = (logistic(recurrent[gate] + direct[gate]) for gate in (0, 1))
         n = tanh(fma(r, recurrent[2], direct[2]))
-        place = h.plus_bytes(at * h_step)
+        place = h.row(at)
         new = fma(real(place.load(lanes, count), STATE_BITS) - n, u, n)
         if is_fixed:
             new = _truncated(new * 2.0**STATE_BITS + select(new < 0, -_UNDER_HALF, _UNDER_HALF))
         place.store(new, count)
 
 
+class Bias(NamedTuple):
+    """Every `steps` steps it moves on by `pitch` bytes. Its step is `ahead` of the program's."""
+
+    address: Address
+    pitch: Dim = 0
+    steps: Dim = 1
+    ahead: Dim = 0
+
+
 @kernel
 def product(args: Arguments, isa: Isa, form: Form, relu: bool) -> None:
     """dst = matrix·src + bias, for a range of row groups.
 
-    Every `bias_steps` steps the bias moves on by `bias_pitch` bytes; the step is `ahead` of the
-    program's. Going `backwards` meets first the weights that a pass before left in the cache.
+    Going `backwards` meets first the weights that a pass before left in the cache.
     """
     values, starts = args.pointer("values", F32), args.pointer("starts")
     columns, src, dst = args.pointer("columns", I32), *map(args.pointer, ("src", "dst"), (F32, F32))
-    frame = (args.step + args.integer("ahead")) // args.integer("bias_steps")
-    bias = args.pointer("bias", F32).plus_bytes(frame * args.integer("bias_pitch"))
+    pitch, steps, ahead = map(args.scope("bias").integer, Bias._fields[1:])
+    bias = (
+        args.scope("bias").pointer("address", F32).plus_bytes((args.step + ahead) // steps * pitch)
+    )
     (first, stop, backwards), rows = args.integers("groups", 3), args.integer("rows")
     lanes, sums = min(form.height, isa.lanes), Pointer.on_stack(F32, form.height)
 
@@ -176,7 +190,7 @@ def draw(args: Arguments, isa: Isa) -> None:
         totals = [total.sum() for total in _dot(width // lanes, factors, len(rows), lanes, sets=1)]
         mean, scale = _vector(totals[:together]), _vector(totals[together:])
         # 1 − v from 1 − noise, which is exact where f32 could not tell v from 1.
-        v, rest = (fma(share, 1 - 2 * MARGIN, MARGIN) for share in (noise, 1 - noise))
+        v, rest = (fma(part, 1 - 2 * MARGIN, MARGIN) for part in (noise, 1 - noise))
         sample = _truncated(fma(softplus(scale), log(rest / v), mean) * SAMPLE_GAIN)
         (samples + band).store(sample, count)
         (feedback + band).store(sample.to(F32) * 2.0**-SAMPLE_BITS, count)

@@ -8,7 +8,7 @@ import numpy as np
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.primitive import Outputs, Primitive, PrimitiveDesc, choose
-from pydnn.core.signature import Tensors
+from pydnn.core.signature import Signature, Tensors
 from pydnn.core.values import flag, integer, unknown
 from pydnn.wavegru.jit import JitGates, JitProduct
 from pydnn.wavegru.matrix import MAX_SIDE, Matrix, as_bias
@@ -90,7 +90,8 @@ class ProductPrimitiveDesc(PrimitiveDesc[Product]):
 
 class GenerationPrimitiveDesc(PrimitiveDesc[Generation]):
     def __init__(self, problem: Generation, impl: str | None) -> None:
-        super().__init__(choose((JitGeneration, RefGeneration), problem, impl), problem.slots())
+        signature = Signature(problem.slots(), symbols=problem.symbols)
+        super().__init__(choose((JitGeneration, RefGeneration), problem, impl), signature)
 
     @property
     def repro(self) -> str:

@@ -1,10 +1,12 @@
 """What the gate kernel, the sparse product and the generator compute, and on which tensors."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from pydnn.core.dtypes import Array, DataType
-from pydnn.core.memory import MemoryDesc
+from pydnn.core.memory import MemoryDesc, dense
 from pydnn.core.signature import Slot
+from pydnn.core.sizes import Dim
 from pydnn.wavegru.matrix import Matrix
 
 # The fraction bits of Lyra's fixed-point types.
@@ -83,20 +85,22 @@ class Model:
 class Generation:
     """Some frames of a model. `feedback` holds the latest samples, divided by 32768."""
 
+    symbols: ClassVar = ("frames", "steps_per_frame")
+
     model: Model
-    frames: int
-    steps_per_frame: int
+    frames: Dim
+    steps_per_frame: Dim
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Dim:
         return self.frames * self.steps_per_frame
 
     def slots(self) -> list[Slot]:
         N, bands = self.model.N, self.model.bands
         return [
-            Slot("conditioning", MemoryDesc((self.frames, 3 * N))),
-            Slot("uniforms", MemoryDesc((self.steps, 2, bands))),
+            Slot("conditioning", dense((self.frames, 3 * N), DataType.f32)),
+            Slot("uniforms", dense((self.steps, 2, bands), DataType.f32)),
             Slot("h", MemoryDesc((N,)), is_output=True, is_updated=True),
             Slot("feedback", MemoryDesc((bands,)), is_output=True, is_updated=True),
-            Slot("samples", MemoryDesc((self.steps, bands), "s16"), is_output=True),
+            Slot("samples", dense((self.steps, bands), DataType.s16), is_output=True),
         ]

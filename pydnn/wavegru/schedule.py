@@ -15,13 +15,18 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import Pitched
+from pydnn.codegen.isa import Isa
 from pydnn.codegen.runtime import JitImplementation, Node, Planning, Repeat, parallel
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros
 from pydnn.core.signature import Slot
+from pydnn.core.sizes import Dim
 from pydnn.wavegru import kernels
-from pydnn.wavegru.jit import GATE_VECTORS, PlannedProduct, shares
+from pydnn.wavegru.jit import GATE_VECTORS, PlannedProduct, divided
+from pydnn.wavegru.kernels import Bias
 from pydnn.wavegru.matrix import Matrix
 from pydnn.wavegru.packing import PackedMatrix, pack
 from pydnn.wavegru.problems import Generation, Model, Product
@@ -47,76 +52,84 @@ _packed_models: WeakKeyDictionary[Model, dict[int, _PackedModel]] = WeakKeyDicti
 
 
 class JitGeneration(JitImplementation[Generation]):
+    symbols = Generation.symbols
+
     def slots(self) -> list[Slot]:
         return self.problem.slots()
 
     def program(self, planning: Planning) -> Sequence[Node]:
-        isa, model, steps, N = (
-            self.isa,
-            self.problem.model,
-            self.problem.steps,
-            self.problem.model.N,
-        )
+        schedule, steps = _Schedule(planning, self.isa, self.problem), self.problem.steps
+        periods, left_over = steps // _PERIOD, int(steps % _PERIOD)
+        period = [node for t in range(_PERIOD) for node in schedule.step(0, t, _PERIOD)]
+        last = periods * _PERIOD
+        rest = [node for t in range(left_over) for node in schedule.step(last, t, left_over)]
+        return [schedule.finish_hidden(), Repeat(period, periods, stride=_PERIOD), *rest]
+
+
+class _Schedule:
+    """The memory of a generation, and the calls of its steps."""
+
+    def __init__(self, planning: Planning, isa: Isa, problem: Generation) -> None:
+        self._planning, self._isa, self._problem, model = planning, isa, problem, problem.model
         if isa.lanes not in (forms := _packed_models.setdefault(model, {})):
             forms[isa.lanes] = _pack_model(model, isa.lanes)
-        packed, projected = forms[isa.lanes], model.projection.matrix.shape[0]
-        padded_bands, components, _, width = packed.means_and_scales.shape
+        packed, product = forms[isa.lanes], functools.partial(PlannedProduct, planning, isa)
+        padded_bands, components, _, self._width = packed.means_and_scales.shape
+        self._h, feedback = (planning.tensor(name).address for name in ("h", "feedback"))
+        counts = 3 * model.N, self._width, components * padded_bands
+        self._direct, self._hidden, logits = (planning.scratch(count * _F32) for count in counts)
 
-        conditioning = planning.tensor("conditioning")
-        h, feedback = (planning.tensor(name).address for name in ("h", "feedback"))
-        direct, hidden, logits = (
-            planning.scratch(count * _F32) for count in (3 * N, width, components * padded_bands)
-        )
-        product = functools.partial(PlannedProduct, planning, isa)
-        update = kernels.gates(isa, GATE_VECTORS * isa.lanes, 0, False, False)
-        clusters = []
-        for units, matrix in packed.clusters.items():
-            own_h, sums = h.plus(units.start * _F32), planning.scratch(3 * len(units) * _F32)
-            gates = update(
-                recurrent=sums, recurrent_pitch=len(units) * _F32,
-                conditioning=direct.plus(units.start * _F32), conditioning_pitch=N * _F32,
-                h=own_h, h_step=_F32, range=planning.constant(np.array([0, len(units)], np.int32)),
-            )  # fmt: skip
-            clusters.append((product(matrix, own_h, sums), gates))
-        teams = shares(planning, len(clusters), model.recurrence.matrix.values.size)
-        start = functools.partial(
-            product(packed.input, feedback, direct).nodes, bias=conditioning.address,
-            bias_pitch=conditioning.strides[0], bias_steps=self.problem.steps_per_frame,
-        )  # fmt: skip
-        heads = [
-            *product(packed.projection, h, hidden).nodes(),
-            *product(packed.logits, hidden, logits).nodes(),
+        self._input = product(packed.input, feedback, self._direct)
+        self._clusters = [self._cluster(*entry) for entry in packed.clusters.items()]
+        self._tasks = divided(planning, len(self._clusters), model.recurrence.matrix.values.size)
+        self._heads = [
+            *product(packed.projection, self._h, self._hidden).nodes(),
+            *product(packed.logits, self._hidden, logits).nodes(),
         ]
-        draw = functools.partial(
-            kernels.draw(isa), sizes=(model.bands, padded_bands, components, width),
-            logits=logits, heads=planning.resident(packed.means_and_scales), hidden=hidden,
+        self._draw = functools.partial(
+            kernels.draw(isa),
+            sizes=(model.bands, padded_bands, components, self._width),
+            logits=logits,
+            heads=planning.resident(packed.means_and_scales),
+            hidden=self._hidden,
             uniforms=planning.tensor("uniforms", tag="abc").address,
-            samples=planning.tensor("samples", tag="ab").address, feedback=feedback,
-        )  # fmt: skip
-
-        def advance(team: range, t: int) -> list[Node]:
-            nodes: list[Node] = []
-            for index in reversed(team) if t & 2 else team:
-                recurrence, gates = clusters[index]
-                before = recurrence.nodes() if t % 2 == 0 else []
-                after = recurrence.nodes(backwards=True) if t % 2 == 0 and t + 1 < steps else []
-                nodes += *before, gates, *after
-            return nodes
-
-        def step(t: int) -> list[Node]:
-            states = parallel([advance(team, t) for team in teams])
-            return [*start(ahead=t), *states, *heads, draw(ahead=t)]
-
-        one_and_zeros = np.eye(1, width - projected, dtype=np.float32)
-        finish_hidden = kernels.copy(isa)(
-            src=planning.constant(one_and_zeros),
-            dst=hidden.plus(projected * _F32),
-            count=one_and_zeros.size,
+            samples=planning.tensor("samples", tag="ab").address,
+            feedback=feedback,
         )
-        periods = steps // _PERIOD
-        period = [node for t in range(_PERIOD) for node in step(t)]
-        rest = [node for t in range(periods * _PERIOD, steps) for node in step(t)]
-        return [finish_hidden, Repeat(period, periods, stride=_PERIOD), *rest]
+
+    def finish_hidden(self) -> Call:
+        """A 1 that meets the heads' bias, and zeros up to a whole vector."""
+        projected = self._problem.model.projection.matrix.shape[0]
+        values = np.eye(1, self._width - projected, dtype=np.float32)
+        source, to = self._planning.constant(values), self._hidden.plus(projected * _F32)
+        return kernels.copy(self._isa)(src=source, dst=to, count=values.size)
+
+    def step(self, first: Dim, t: int, count: int) -> list[Node]:
+        """Step `t` of the `count` in a period that begins `first` steps ahead."""
+        frames, steps = self._planning.tensor("conditioning"), self._problem.steps_per_frame
+        start = self._input.nodes(bias=Bias(frames.address, frames.strides[0], steps, first + t))
+        states = parallel([self._advance(task, t, t + 1 == count) for task in self._tasks])
+        return [*start, *states, *self._heads, self._draw(ahead=first + t)]
+
+    def _advance(self, clusters: range, t: int, is_last: bool) -> list[Node]:
+        nodes: list[Node] = []
+        for index in reversed(clusters) if t & 2 else clusters:
+            recurrence, gates = self._clusters[index]
+            before = recurrence.nodes() if t % 2 == 0 else []
+            after = recurrence.nodes(backwards=True) if t % 2 == 0 and not is_last else []
+            nodes += *before, gates, *after
+        return nodes
+
+    def _cluster(self, units: range, matrix: PackedMatrix) -> tuple[PlannedProduct, Call]:
+        planning, isa, first, count = self._planning, self._isa, units.start * _F32, len(units)
+        h, sums = self._h.plus(first), planning.scratch(3 * count * _F32)
+        gates = kernels.gates(isa, GATE_VECTORS * isa.lanes, 0, False, False)(
+            recurrent=Pitched(sums, count * _F32),
+            conditioning=Pitched(self._direct.plus(first), self._problem.model.N * _F32),
+            h=Pitched(h, _F32),
+            range=planning.constant(np.array([0, count], np.int32)),
+        )
+        return PlannedProduct(planning, isa, matrix, h, sums), gates
 
 
 def _pack_model(model: Model, lanes: int) -> _PackedModel:

@@ -5,11 +5,12 @@ threads; a call then just fills in addresses.
 """
 
 import abc
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
-from typing import TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented
+from pydnn.core.lazy import lazy
 from pydnn.core.memory import MemoryDesc, address_of
 from pydnn.core.primitive import Executor, Implementation, Problem
 from pydnn.core.signature import Slot, Tensors
@@ -118,6 +120,8 @@ class NativeExecutor(Executor):
 
 class JitImplementation(Implementation[Problem]):
     family = "jit"
+    symbols: ClassVar[tuple[str, ...]] = ()
+    """Those that the problem may have in place of sizes, before `at` gives their values."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -138,13 +142,23 @@ class JitImplementation(Implementation[Problem]):
         """The same slots that the primitive descriptor has."""
 
     def program(self, planning: Planning) -> Sequence[Node]:
-        """The nodes for exactly this problem's sizes."""
+        """The nodes for this problem's sizes, or its symbols."""
         raise NotImplementedError
 
     def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
-        """With the values of their symbols. To serve many sizes, override this and not `program`,
-        and give the same plans for all problems that differ only in those."""
-        return TensorPlans(self.slots(), self.program), ()
+        """With the values of their symbols. Override this in place of `program` to share plans
+        among problems that were made apart."""
+        return self._plans if self.sizes else TensorPlans(self.slots(), self.program), self.sizes
+
+    def at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
+        plans, sized = self._plans, super().at(problem, sizes)
+        vars(sized)["_plans"] = plans
+        return sized
+
+    @lazy
+    def _plans(self) -> TensorPlans:
+        # Of a copy: a cycle would keep the weights until the next collection.
+        return TensorPlans(self.slots(), copy.copy(self).program, self.symbols)
 
     def scratchpad_size(self) -> int:
         """In 4-byte elements, for packed weights and the present number of threads."""

@@ -3,6 +3,8 @@
 There are as many blocks as calls have run at the same time, and each grows to the largest need.
 """
 
+import ctypes
+
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import address_of, streaming_zeros
 
@@ -11,7 +13,7 @@ class Block:
     __slots__ = ("address", "bytes", "size")
 
     def __init__(self, bytes: Array) -> None:
-        self.bytes, self.size, self.address = bytes, bytes.size, address_of(bytes)
+        self.bytes, self.size, self.address = bytes, bytes.size, ctypes.c_void_p(address_of(bytes))
 
 
 _free: list[Block] = []

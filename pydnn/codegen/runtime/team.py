@@ -22,14 +22,14 @@ from pydnn.core.memory import PAGE, address_of, aligned_zeros
 from pydnn.core.settings import MAX_THREADS
 
 _WORD = ctypes.c_size_t
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int)  # declared parameters would take longer than a small program
 
 
 class Team:
     def __init__(self) -> None:
         self._kernels = [run_program(portable_isa())]
         self.run = _RUN(self._kernels[0].address)
-        """`run_program`, with the GIL released."""
+        """`run_program(c_void_p, bytes)`, with the GIL released."""
         self._words = new_team_words(MAX_THREADS)
         self._fresh_words = self._words.copy()
         self.address = address_of(self._words)

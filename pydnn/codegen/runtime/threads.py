@@ -17,9 +17,12 @@ offered = contextvars.ContextVar("offered", default=0)
 """A calling framework's number of threads. It takes the place of pydnn's default."""
 
 
-def useful_threads(cycles: Dim | float, threads: int) -> int:
-    """Among how many threads to divide work that would take one of them about so many cycles."""
-    while threads > 1 and cycles < threads * _LEAST_TASK:
+def useful_threads(cycles: Dim | float, threads: int, items: Dim | None = None) -> int:
+    """Among how many threads to divide work that would take one of them about so many cycles,
+    and that may come in only so many indivisible `items`."""
+    while threads > 1 and (
+        cycles < threads * _LEAST_TASK or (items is not None and items < threads)
+    ):
         threads = threads * 3 // 4  # in few steps, since each is a class of sizes
     return threads
 
