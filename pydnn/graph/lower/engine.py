@@ -1,21 +1,40 @@
 """The entry to the lowering: a model's plans, and the choice among them.
 
-    engine = Engine(build)                      # build(key) -> Graph, whose shapes may hold symbols
-    runner = engine.runner({"T": 100}, key)     # keep it for as long as the sizes and the key last
-    outputs = runner(inputs)
+engine = Engine(build)                      # build(key) -> Graph, whose shapes may hold symbols
+runner = engine.runner({"T": 100}, key)     # keep it for as long as the sizes and the key last
+outputs = runner(inputs)
 """
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from pydnn.core.dtypes import Array
-from pydnn.core.sizes import Size, guarding, substitute
-from pydnn.graph.evaluation import evaluate
-from pydnn.graph.graph import Graph
+import numpy as np
 
-MAX_PLANS = 16
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import I64, Arguments, microseconds
+from pydnn.codegen.isa import Isa, current_isa
+from pydnn.codegen.runtime import (
+    KernelFailure,
+    Node,
+    Planning,
+    Plans,
+    Program,
+    allowed_threads,
+)
+from pydnn.core.attr import FpMath
+from pydnn.core.dtypes import Array
+from pydnn.core.errors import InvalidArguments
+from pydnn.core.memory import address_of
+from pydnn.graph.graph import Graph
+from pydnn.graph.lower.context import Context
+from pydnn.graph.lower.program import arguments_for, stages, steps_of
+from pydnn.graph.lower.steps import Nest
+from pydnn.graph.passes import prepared
+
+_PROFILE_SECONDS = 0.2
 
 
 class Timing(NamedTuple):
@@ -28,22 +47,51 @@ class Timing(NamedTuple):
     seconds: float
 
 
+class _Built(NamedTuple):
+    """What a plan keeps beside its program."""
+
+    graph: Graph
+    failures: Sequence[str]
+    timings: Sequence[Timing]
+
+
 class Runner:
     """A plan, bound to sizes. Any number of threads may call it at once."""
 
-    def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self.graph, self._sizes = graph, dict(sizes)
+    def __init__(self, find: Callable[[bool], Program]) -> None:
+        self._find, self._last = find, (allowed_threads(), program := find(False))
+        self.graph: Graph = program.result.graph
+        self._types = [*zip(program.shapes, (y.dtype for y in self.graph.outputs), strict=True)]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """Fresh outputs. The caller vouches that each input is an ndarray of the type and shape
         of its parameter in `graph.inputs`. Strides are free."""
-        return [y.copy() for y in evaluate(self.graph, inputs, self._sizes)]
+        threads, program = self._last
+        if threads != allowed_threads():
+            _, program = self._last = allowed_threads(), self._find(False)
+        return self._run(program, inputs)
 
     def profile(self, inputs: Sequence[Array]) -> list[Timing]:
-        start = time.perf_counter()
-        self(inputs)
-        labels = tuple(self.graph.labels.values())
-        return [Timing("graph", labels, False, time.perf_counter() - start)]
+        """The mean of many calls. The program's own clock is rough, so it only gives the parts."""
+        program = self._find(True)
+        timings = program.result.timings
+        clocks, ticks = np.zeros(len(timings) + 1, np.int64), np.zeros(len(timings))
+        self._run(program, [*inputs, clocks])
+        calls, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < _PROFILE_SECONDS:
+            self._run(program, [*inputs, clocks])
+            ticks, calls = ticks + np.diff(clocks), calls + 1
+        seconds = ticks / max(ticks.sum(), 1) * min(elapsed, ticks.sum() * 1e-6 * 2) / calls
+        return [each._replace(seconds=float(t)) for each, t in zip(timings, seconds, strict=True)]
+
+    def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        inputs = [x if x.flags.c_contiguous else x.copy() for x in inputs]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._types]
+        try:
+            program.launch(program.pack(*map(address_of, outputs + inputs)))
+        except KernelFailure as failure:
+            raise InvalidArguments(program.result.failures[failure.code]) from None
+        return outputs
 
 
 class Engine:
@@ -60,16 +108,57 @@ class Engine:
         threads: int | None = None,
         fpmath: str | None = None,
     ) -> None:
-        self._build, self._lock = build, threading.Lock()
-        self._plans: list[tuple[Hashable, list[Size], Graph]] = []
+        self._threads, self._lock = threads or 0, threading.Lock()
+        self._plan = functools.partial(
+            _plan, build, current_isa(), FpMath.parse("fpmath", fpmath or "strict")
+        )
+        self._plans: dict[tuple[str, ...], Plans] = {}
 
     def runner(self, sizes: Mapping[str, int], key: Hashable = None) -> Runner:
         """Cheap if a plan's guards hold for these values of the symbols."""
-        with self._lock:
-            for known, guards, graph in self._plans:
-                if known == key and all(substitute(guard, sizes) >= 0 for guard in guards):
-                    return Runner(graph, sizes)
-            with guarding(sizes) as guards:
-                graph = self._build(key)
-            self._plans = [(key, guards, graph), *self._plans[: MAX_PLANS - 1]]
-            return Runner(graph, sizes)
+        names, values = tuple(sizes), tuple(sizes.values())
+        if (plans := self._plans.get(names)) is None:
+            plans = self._plans.setdefault(names, Plans(self._plan, names))
+        lock, threads = self._lock, self._threads
+
+        def find(is_timed: bool) -> Program:
+            with lock:
+                return plans.find(values, (key, is_timed), threads)
+
+        return Runner(find)
+
+
+def _plan(
+    build: Callable[[Hashable], Graph],
+    isa: Isa,
+    fpmath: FpMath,
+    planning: Planning,
+    key: tuple[Hashable, bool],
+) -> list[Node]:
+    graph, context = build(key[0]), Context(planning, isa, fpmath)
+    outputs, inputs = (arguments_for(nodes, planning) for nodes in (graph.outputs, graph.inputs))
+    ready = prepared(graph, isa.lanes, fpmath)
+    parts = stages(steps_of(ready, inputs, outputs, context), context)
+    timings = [
+        Timing(
+            step.description,
+            tuple(dict.fromkeys(filter(None, map(ready.labels.get, step.nodes)))),
+            isinstance(step, Nest) or step.is_native,
+            0.0,
+        )
+        for step, _, _ in parts
+    ]
+    planning.result = _Built(graph, context.failures, timings)
+    planning.shapes += [y.shape for y in graph.outputs]
+    planning.cycles = sum(part.cycles for part in parts)
+    if not key[1]:
+        return [node for part in parts for node in part.nodes]
+    clocks = planning.argument()
+    reads = [_read_clock(isa)(to=clocks.plus(n * I64.size)) for n in range(len(parts) + 1)]
+    timed = ((*part.nodes, read) for part, read in zip(parts, reads[1:], strict=True))
+    return [reads[0], *(node for nodes in timed for node in nodes)]
+
+
+@kernel
+def _read_clock(args: Arguments, isa: Isa) -> None:
+    args.pointer("to").store(microseconds())

@@ -54,7 +54,7 @@ def _reshape_type(x: Node, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
-def _reshape_view(x: Node, strides: Shape, shape: Shape) -> tuple[Dim, Shape] | None:
+def reshape_view(x: Node, strides: Shape, shape: Shape) -> tuple[Dim, Shape] | None:
     """Neighbouring axes that are dense among themselves form a run, which new axes may divide."""
     runs: list[tuple[Dim, Dim]] = []
     for size, stride in zip(x.shape, strides, strict=True):
@@ -79,7 +79,7 @@ TABLE["reshape"] = Operator(
     _reshape_type,
     lambda x, shape: x.reshape(shape),
     lambda g, y, x, shape: [reshape(g, x.shape)],
-    view=_reshape_view,
+    view=reshape_view,
 )
 
 

@@ -1,0 +1,20 @@
+"""What all steps of one program share while it is planned."""
+
+from dataclasses import dataclass, field
+
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.runtime import Planning
+from pydnn.core.attr import FpMath
+
+
+@dataclass(frozen=True)
+class Context:
+    planning: Planning
+    isa: Isa
+    fpmath: FpMath = FpMath.strict
+    failures: list[str] = field(default_factory=list)
+    """The message for each code that a kernel may fail with."""
+
+    def failure(self, message: str) -> int:
+        self.failures.append(message)
+        return len(self.failures) - 1

@@ -1,0 +1,143 @@
+"""From a nest to calls of its kernel: the order of the loops, and a part for each thread.
+
+A kernel holds only the numbers that shape its code, so that many nests share it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydnn.codegen.compile import Call
+from pydnn.codegen.runtime import useful_threads
+from pydnn.core.arithmetic import ceil_div, divide
+from pydnn.core.sizes import Dim, example
+from pydnn.graph.lower import nest_kernel
+from pydnn.graph.lower.buffers import COUNTING, Locate, View
+from pydnn.graph.lower.context import Context
+from pydnn.graph.lower.expressions import Code
+from pydnn.graph.lower.steps import Nest, Role
+from pydnn.graph.lower.tiling import MOST_TAPS, WIDEST, Tiling, tiling
+from pydnn.graph.node import F32, with_axis
+
+BYTES_PER_CYCLE = 16
+"""Into a core, from beyond its first cache."""
+
+
+def nest_cycles(nest: Nest, context: Context) -> Dim:
+    """As a size, so that the choice of threads leaves a guard."""
+    total, sizes = nest.size(range(len(nest.sizes))), [*map(example, nest.sizes)]
+    traffic = 0
+    for view in nest.views:
+        moving = (a for a, stride in enumerate(view.strides) if stride != 0)
+        traffic += example(nest.size(moving)) * view.buffer.dtype.itemsize
+    cycles = max(tiling(nest, context.isa).cycles, traffic / BYTES_PER_CYCLE / 2)
+    return total * max(1, round(64 * cycles / example(total))) // 64 if all(sizes) else total
+
+
+def nest_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]:
+    chosen = tiling(nest, context.isa)
+    threads = useful_threads(nest_cycles(nest, context), context.planning.threads)
+    nest, lane_axis = _in_loop_order(nest, chosen)
+    grains = dict.fromkeys(nest.axes(Role.FREE), 1)
+    if lane_axis in grains:
+        grains[lane_axis] = chosen.lanes
+        if chosen.rows > 1:
+            grains[lane_axis - 1] = chosen.rows
+    parts = [nest]
+    if threads > 1 and grains:
+        counts = [ceil_div(example(nest.sizes[axis]), grain) for axis, grain in grains.items()]
+        axis = [*grains][axis_to_divide(counts, threads)]
+        cuts = divide(nest.sizes[axis], threads, grains[axis])
+        parts = [part_of(nest, axis, cut.start, cut.size) for cut in cuts if cut.size != 0]
+    return [[_call(part, chosen, lane_axis, context, locate)] for part in parts]
+
+
+def axis_to_divide(counts: Sequence[int], threads: int) -> int:
+    """The first, and so outermost, that divides about evenly. Failing that, the longest."""
+    even = (n for n, count in enumerate(counts) if count % threads == 0 or count >= 6 * threads)
+    return next(even, counts.index(max(counts)))
+
+
+def part_of(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
+    sizes = with_axis(nest.sizes, axis, size)
+    return nest.with_views(lambda view: view.moved(axis, start), sizes=sizes)
+
+
+def operands(code: Code, context: Context, locate: Locate) -> dict[str, Any]:
+    """The arguments that all kernels of nests have."""
+    places = tuple(view.offset if view.buffer is COUNTING else locate(view) for view in code.views)
+    return {"places": places, "failures": tuple(map(context.failure, code.failures))}
+
+
+def simple_stride(view: View, axis: int) -> int | None:
+    """One for which a vector has a load of its own."""
+    stride, size = view.strides[axis], view.buffer.dtype.itemsize
+    simple = (0, 1) if view.buffer is COUNTING else (0, size, -size, 2 * size)
+    return stride if isinstance(stride, int) and stride in simple else None
+
+
+def _in_loop_order(nest: Nest, chosen: Tiling) -> tuple[Nest, int]:
+    """Results are written in order, and the terms of each are read in order."""
+    written = next(s.view for s in reversed(nest.statements) if s.view and s.op == "store")
+    kept = [a for a, role in enumerate(nest.roles) if role is not Role.REDUCED]
+    kept.sort(key=lambda axis: -abs(example(written.strides[axis])))
+    reduced = nest.axes(Role.REDUCED)
+    reduced.sort(key=lambda axis: -abs(example(nest.views[0].strides[axis])))
+    for axis in chosen.row_axis, chosen.lane_axis:
+        if axis is not None:
+            (loops := kept if axis in kept else reduced).remove(axis)
+            loops.append(axis)
+    order: list[int | None] = [*kept, *[None] * (chosen.lane_axis is None), *reduced]
+    sizes = [1 if axis is None else nest.sizes[axis] for axis in order]
+    axes = [None if axis is None else (axis, 1) for axis in order]
+    return nest.reindexed(sizes, axes), order.index(chosen.lane_axis)
+
+
+def _call(nest: Nest, chosen: Tiling, lane_axis: int, context: Context, locate: Locate) -> Call:
+    code, reduced = Code.of(nest.statements), nest.axes(Role.REDUCED)
+    terms = nest.size(reduced) // (chosen.lanes * chosen.vectors if lane_axis in reduced else 1)
+    is_sum = bool(reduced) and (nest.body[-1].op, nest.body[-1].dtype) == ("sum", F32)
+    is_long = is_sum and terms > nest_kernel.RUN
+    fixed = [] if is_long or lane_axis in reduced else _unrolled(nest, reduced)
+    width = nest.sizes[lane_axis]
+    vectors = chosen.vectors
+    is_short = isinstance(width, int) and width <= (WIDEST + 1) * chosen.lanes
+    if is_short and not (is_long or chosen.is_square):
+        fixed.append(lane_axis)
+        vectors = min(vectors, ceil_div(example(width), chosen.lanes))
+    # Loads are shared only where it is known how far apart they are.
+    known = [lane_axis - 1, *fixed] if chosen.rows > 1 and not chosen.is_square else []
+
+    def held(view: View, axis: int) -> int | None:
+        stride = view.strides[axis]
+        if axis == lane_axis:
+            simple = simple_stride(view, axis)
+            return (
+                simple
+                if not chosen.is_square or simple in (0, view.buffer.dtype.itemsize)
+                else None
+            )
+        is_shared = axis in known and axis in (lane_axis - 1, len(nest.sizes) - 1)
+        return stride if isinstance(stride, int) and (stride == 0 or is_shared) else None
+
+    axes = range(len(nest.sizes))
+    form = nest_kernel.Form(
+        code.lines,
+        tuple(example(nest.sizes[axis]) if axis in fixed else None for axis in axes),
+        tuple(tuple(held(view, axis) for axis in axes) for view in code.views),
+        len(nest.sizes) - len(reduced),
+        lane_axis,
+        chosen.lanes,
+        vectors,
+        chosen.rows,
+        chosen.is_square,
+        is_long,
+    )
+    numbers = {"sizes": nest.sizes, "strides": tuple(view.strides for view in code.views)}
+    return nest_kernel.nest(context.isa, form)(numbers | operands(code, context, locate))
+
+
+def _unrolled(nest: Nest, reduced: Sequence[int]) -> list[int]:
+    """The innermost reduced loop, if it is as short as the row of a window."""
+    size = nest.sizes[reduced[-1]] if reduced else None
+    is_short = isinstance(size, int) and 0 < size <= MOST_TAPS
+    return [reduced[-1]] if is_short and len(nest.body) <= 8 else []

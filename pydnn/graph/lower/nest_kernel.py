@@ -1,0 +1,330 @@
+"""The kernel for any nest but a product.
+
+Its loops are, from the outside: those of the results, and then the reduced ones. The last of one of
+these two groups runs along the lanes. Addresses are always arguments. So are sizes and strides,
+unless the `Form` holds them.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pydnn.codegen.compile import kernel
+from pydnn.codegen.dsl import (
+    F32,
+    F64,
+    Arguments,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    as_value,
+    constant,
+    fma,
+    loop,
+    minimum,
+    select,
+    shuffle,
+    when,
+)
+from pydnn.codegen.gemm import transposed
+from pydnn.codegen.isa import Isa
+from pydnn.graph.lower.expressions import Lanes, Line, loaded, register_type, run, stored
+from pydnn.graph.node import TABLE
+from pydnn.graph.operators.reductions import COMBINE, identity
+
+RUN = 1024
+"""The most terms that are added in f32, where they lose at most 6e-5 of their magnitudes' sum.
+A longer sum is cut into such runs, which are added in f64."""
+
+_STRIP = 64  # rows that a transposition reads side by side: their lines all stay in the cache
+
+
+class Form(NamedTuple):
+    lines: tuple[Line, ...]
+    sizes: tuple[int | None, ...]
+    """A reduced loop whose size is here is unrolled, unless it runs along the lanes."""
+    strides: tuple[tuple[int | None, ...], ...]
+    """Of each view."""
+    kept: int
+    """How many loops are not reduced."""
+    lane_axis: int
+    lanes: int
+    vectors: int
+    rows: int
+    """Turns of the loop before the lanes' that a tile takes. The last tile overlaps."""
+    is_square: bool
+    is_long: bool
+
+
+class _Cursor(NamedTuple):
+    """Where each view has got to. What is known while tracing stays apart, so that two loads of
+    one element are seen to be one."""
+
+    pointers: tuple[Pointer, ...]
+    displacements: tuple[int, ...]
+
+    def moved(self, strides: Sequence[Int], turns: Int) -> "_Cursor":
+        if isinstance(turns, int) and turns == 0:
+            return self
+        pointers, displacements = [*self.pointers], [*self.displacements]
+        for slot, stride in enumerate(strides):
+            if isinstance(stride, int) and isinstance(turns, int):
+                displacements[slot] += stride * turns
+            elif isinstance(stride, Value) or stride:
+                pointers[slot] = pointers[slot].plus_bytes(stride * turns)
+        return _Cursor(tuple(pointers), tuple(displacements))
+
+    def at(self, slot: int) -> Pointer:
+        return self.pointers[slot].plus_bytes(self.displacements[slot])
+
+
+class _Vector(NamedTuple):
+    """One vector of a tile, as the `Memory` of the lines."""
+
+    cursor: _Cursor
+    lanes: Lanes
+    strides: Sequence[Int]
+    known: dict[object, Value]
+
+    def load(self, line: Line, shift: Value | None) -> Value:
+        slot, cursor = line.slot or 0, self.cursor
+        key = slot, cursor.pointers[slot].name, cursor.displacements[slot], self.lanes
+        if shift is not None or key not in self.known:
+            self.known[key] = loaded(line, cursor.at(slot), self.strides[slot], self.lanes, shift)
+        return self.known[key]
+
+    def store(self, line: Line, value: Value, shift: Value | None) -> None:
+        slot = line.slot or 0
+        stored(line, self.cursor.at(slot), self.strides[slot], self.lanes, value, shift)
+
+
+@kernel
+def nest(args: Arguments, isa: Isa, form: Form) -> None:
+    _Nest(args, form).emit()
+
+
+class _Nest:
+    def __init__(self, args: Arguments, form: Form) -> None:
+        self._args, self._form, self._lines = args, form, form.lines
+        self._sizes = _completed(form.sizes, args.scope("sizes"))
+        by_view = [
+            _completed(s, args.scope("strides").scope(n)) for n, s in enumerate(form.strides)
+        ]
+        self._strides = [*zip(*by_view, strict=True)]
+        self._end = next((n for n, x in enumerate(form.lines) if x.op in COMBINE), len(form.lines))
+        places, accesses = args.scope("places"), [x for x in form.lines if x.op in _ACCESSES]
+        pointers = tuple(
+            Pointer.at(places.integer(n)) if x.op == "count" else places.pointer(n)
+            for n, x in enumerate(accesses)
+        )
+        self._start = _Cursor(pointers, (0,) * len(pointers))
+        self._held = {
+            index: loaded(line, pointers[line.slot], 0, Lanes(1))
+            for index, line in enumerate(form.lines)
+            if line.op in ("load", "count") and not line.operands and line.slot is not None
+            if set(form.strides[line.slot]) == {0}
+        }
+
+    def emit(self) -> None:
+        form, axis = self._form, self._form.lane_axis
+        outer = form.kept if axis >= form.kept else axis - (form.rows > 1)
+        for cursor in self._turns(self._start, range(outer)):
+            if axis >= form.kept:
+                self._reduce_along_lanes(cursor)
+            elif form.is_square:
+                self._squares(cursor)
+            else:
+                for top in self._row_blocks(cursor):
+                    rows = [top.moved(self._strides[axis - 1], row) for row in range(form.rows)]
+                    for at, vectors in self._spans(0, self._sizes[axis]):
+                        self._tile(self._vectors(rows, at, vectors))
+
+    def _turns(self, cursor: _Cursor, axes: Sequence[int]) -> Iterator[_Cursor]:
+        """The body of a `for` over this is traced once, or once for each turn that is unrolled."""
+        if not axes:
+            yield cursor
+            return
+        axis, size = axes[0], self._sizes[axes[0]]
+        if isinstance(size, int):
+            for turn in range(size):
+                yield from self._turns(cursor.moved(self._strides[axis], turn), axes[1:])
+        else:
+            with loop(size, is_outer=axis < len(self._sizes) - 2) as index:
+                yield from self._turns(cursor.moved(self._strides[axis], index), axes[1:])
+
+    def _row_blocks(self, cursor: _Cursor) -> Iterator[_Cursor]:
+        rows, axis = self._form.rows, self._form.lane_axis - 1
+        if rows == 1:
+            yield cursor
+            return
+        with loop(0, size := self._sizes[axis], rows) as row:
+            yield cursor.moved(self._strides[axis], minimum(row, size - rows))
+
+    def _spans(self, first: Int, stop: Int) -> Iterator[tuple[Int, list[Lanes]]]:
+        """Cover a range of the lanes' loop, with the first element and the vectors of each tile."""
+        lanes, most = self._form.lanes, self._form.vectors
+        if isinstance(first, int) and isinstance(stop, int):
+            whole, rest = divmod(stop - first, lanes)
+            looped = whole - whole % most if whole > most else 0
+            if looped:
+                with loop(first, first + looped * lanes, most * lanes) as at:
+                    yield at, [Lanes(lanes)] * most
+            if last := [Lanes(lanes)] * (whole - looped) + [Lanes(lanes, rest)] * (rest > 0):
+                yield first + looped * lanes, last
+            return
+        stop = as_value(stop)
+        for count in dict.fromkeys([most, 1]):
+            end = stop - (stop - first) % (count * lanes)
+            with loop(first, end, count * lanes) as at:
+                yield at, [Lanes(lanes)] * count
+            first = end
+        with when(end < stop):
+            yield end, [Lanes(lanes, stop - end)]
+
+    def _vectors(self, rows: Sequence[_Cursor], at: Int, vectors: Sequence[Lanes]) -> list[_Vector]:
+        strides, known = self._strides[self._form.lane_axis], dict[object, Value]()
+        # Rows that differ only in displacements go on sharing their pointers.
+        moved = {
+            row.pointers: row._replace(displacements=self._start.displacements) for row in rows
+        }
+        moved = {pointers: cursor.moved(strides, at) for pointers, cursor in moved.items()}
+        starts = [_combined(moved[row.pointers], row) for row in rows]
+        return [
+            _Vector(start.moved(strides, n * lanes.width), lanes, strides, known)
+            for start in starts
+            for n, lanes in enumerate(vectors)
+        ]
+
+    def _run(self, span: range, vector: _Vector, values: dict[int, Value]) -> dict[int, Value]:
+        run(self._lines, span, values := self._held | values, vector, self._args)
+        return values
+
+    def _tile(self, vectors: Sequence[_Vector]) -> None:
+        """Of results that lie side by side in the lanes."""
+        if self._end == len(self._lines):
+            for vector in vectors:
+                self._run(range(self._end), vector, {})
+            return
+        totals = _Totals(self._lines[self._end], len(vectors), self._form)
+        axes, origin = range(self._form.kept, len(self._sizes)), self._start.displacements
+        # One cursor turns for all vectors whose pointers are the same.
+        bases = [*dict.fromkeys(vector.cursor.pointers for vector in vectors)]
+        wide = _Cursor(sum(bases, ()), origin * len(bases))
+        narrow, self._strides = self._strides, [each * len(bases) for each in self._strides]
+        for cursor in self._runs(wide, axes, totals):
+            known = vectors[0].known
+            for index, vector in enumerate(vectors):
+                at = bases.index(vector.cursor.pointers) * len(origin)
+                own = _Cursor(*(part[at : at + len(origin)] for part in cursor))
+                moved = vector._replace(cursor=_combined(own, vector.cursor), known=known)
+                self._accumulate(totals, index, moved, is_masked=False)
+        self._strides = narrow
+        for vector, total in zip(vectors, totals.results(), strict=True):
+            self._finish(vector._replace(known={}), total)
+
+    def _runs(self, cursor: _Cursor, axes: range, totals: "_Totals") -> Iterator[_Cursor]:
+        if not self._form.is_long:
+            yield from self._turns(cursor, axes)
+            return
+        for outer in self._turns(cursor, axes[:-1]):
+            for first, stop in totals.runs(self._sizes[axes[-1]], 1):
+                with loop(first, stop) as index:
+                    yield outer.moved(self._strides[axes[-1]], index)
+
+    def _reduce_along_lanes(self, cursor: _Cursor) -> None:
+        form = self._form
+        totals = _Totals(self._lines[self._end], form.vectors, form)
+        for outer in self._turns(cursor, range(form.kept, form.lane_axis)):
+            for first, stop in totals.runs(self._sizes[-1], form.lanes * form.vectors):
+                for at, vectors in self._spans(first, stop):
+                    for index, vector in enumerate(self._vectors([outer], at, vectors)):
+                        self._accumulate(totals, index % form.vectors, vector, is_masked=True)
+        total = functools.reduce(totals.combine, totals.results())
+        while (half := total.type.lanes // 2) >= 1:
+            total = totals.combine(*(shuffle([total], range(at, at + half)) for at in (0, half)))
+        self._finish(_Vector(cursor, Lanes(1), [0] * len(cursor.pointers), {}), total.lane(0))
+
+    def _accumulate(self, totals: "_Totals", index: int, vector: _Vector, is_masked: bool) -> None:
+        values, total = self._run(range(self._end), vector, {}), totals.running[index]
+        (last,), lanes = self._lines[self._end].operands, vector.lanes
+        term, factors = lanes.spread(values[last]), self._lines[last]
+        if (self._lines[self._end].op, factors.op) == ("sum", "multiply") and term.type.is_float:
+            new = fma(*(values[x] for x in factors.operands), total.value)
+        else:
+            new = totals.combine(total.value, term)
+        mask = lanes.mask if is_masked else None
+        total.value = new if mask is None else select(mask, new, total.value)
+
+    def _finish(self, vector: _Vector, total: Value) -> None:
+        self._run(range(self._end + 1, len(self._lines)), vector, {self._end: total})
+
+    def _squares(self, cursor: _Cursor) -> None:
+        side, axis = self._form.lanes, self._form.lane_axis
+        (down, along), width = self._strides[axis - 1 : axis + 1], as_value(self._sizes[axis])
+        with loop(0, width, _STRIP) as strip:
+            for top in self._row_blocks(cursor):
+                with loop(strip, minimum(strip + _STRIP, width), side) as column:
+                    self._square(top.moved(along, minimum(column, width - side)), down, along)
+
+    def _square(self, corner: _Cursor, down: Sequence[Int], along: Sequence[Int]) -> None:
+        side = self._form.lanes
+        lanes, rows = Lanes(side), [dict(self._held) for _ in range(side)]
+        vectors = [_Vector(corner.moved(down, n), lanes, along, {}) for n in range(side)]
+        for index, line in enumerate(self._lines):
+            slot = line.slot or 0
+            if line.op not in ("load", "store") or self._form.strides[slot][-1] is not None:
+                for vector, values in zip(vectors, rows, strict=True):
+                    run(self._lines, range(index, index + 1), values, vector, self._args)
+                continue
+            places = [corner.at(slot).plus_bytes(along[slot] * n) for n in range(side)]
+            size = np.dtype(line.dtype).itemsize
+            if line.op == "load":
+                square = transposed([loaded(line, at, size, lanes) for at in places])
+                for values, value in zip(rows, square, strict=True):
+                    values[index] = value
+            else:
+                square = transposed([lanes.spread(values[line.operands[0]]) for values in rows])
+                for at, value in zip(places, square, strict=True):
+                    stored(line, at, size, lanes, value)
+
+
+_ACCESSES = ("load", "store", "count")
+
+
+class _Totals:
+    """The vectors that a reduction accumulates."""
+
+    def __init__(self, line: Line, count: int, form: Form) -> None:
+        emit = TABLE[COMBINE[line.op]].emit
+        assert emit
+        self.combine: Callable[[Value, Value], Value] = emit
+        start, type = identity(line.op, np.dtype(line.dtype)), register_type(line.dtype)
+        self.running = [Variable(constant(start, type.vector(form.lanes))) for _ in range(count)]
+        zeros = constant(0, F64.vector(form.lanes))
+        self._carried = [Variable(zeros) for _ in range(count * form.is_long)]
+
+    def runs(self, size: Int, step: int) -> Iterator[tuple[Int, Int]]:
+        """The parts of a range that has one term for every `step` elements."""
+        if not self._carried:
+            yield 0, size
+            return
+        with loop(0, size, RUN * step) as start:
+            yield start, minimum(start + RUN * step, size)
+            for running, carried in zip(self.running, self._carried, strict=True):
+                carried.value += running.value.to(F64)
+                running.value = 0.0
+
+    def results(self) -> list[Value]:
+        return [x.value.to(F32) for x in self._carried] or [x.value for x in self.running]
+
+
+def _completed(numbers: Sequence[int | None], args: Arguments) -> tuple[Int, ...]:
+    return tuple(args.integer(n) if number is None else number for n, number in enumerate(numbers))
+
+
+def _combined(cursor: _Cursor, other: _Cursor) -> _Cursor:
+    """The pointers of one, with the displacements of both."""
+    return _Cursor(cursor.pointers, tuple(map(int.__add__, cursor[1], other[1])))

@@ -1,0 +1,169 @@
+"""A graph as the nodes of a program: passes, selection, fusion, the arena, and then the calls."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pydnn.codegen import runtime
+from pydnn.codegen.dsl import Address
+from pydnn.codegen.runtime import (
+    Branch,
+    NumpyStep,
+    Planning,
+    Tensor,
+    While,
+    at_step_zero,
+    dense_strides,
+    parallel,
+)
+from pydnn.core.dtypes import Array
+from pydnn.core.sizes import Dim, Size, symbol, symbols_in
+from pydnn.graph.evaluation import value_of
+from pydnn.graph.graph import Graph
+from pydnn.graph.lower.arena import allocated
+from pydnn.graph.lower.buffers import Locate, View, resident
+from pydnn.graph.lower.context import Context
+from pydnn.graph.lower.fusion import fused
+from pydnn.graph.lower.nest_calls import nest_cycles, nest_tasks
+from pydnn.graph.lower.product_calls import product_cycles, product_tasks
+from pydnn.graph.lower.selection import selected
+from pydnn.graph.lower.steps import Opaque, Step
+from pydnn.graph.node import Node, Type, parameter
+from pydnn.graph.passes import prepared
+
+_UNKNOWN_CYCLES = 1 << 40
+
+
+class Stage(NamedTuple):
+    """A step, with its part of the program."""
+
+    step: Step
+    nodes: Sequence[runtime.Node]
+    cycles: Dim
+
+
+def arguments_for(nodes: Sequence[Node], planning: Planning) -> list[Tensor]:
+    """Dense tensors, whose addresses each call passes in this order."""
+    return [
+        Tensor(planning.argument(), dense_strides(x.shape, x.dtype.itemsize), *x.type)
+        for x in nodes
+    ]
+
+
+def steps_of(
+    graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
+) -> list[Step]:
+    """For a graph that has been `prepared`."""
+    views = ([View.of(tensor) for tensor in tensors] for tensors in (inputs, outputs))
+    return fused(selected(graph, *views, functools.partial(_opaque, context)), context.isa)
+
+
+def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
+    planning = context.planning
+    addresses = allocated(steps, planning)
+
+    def locate(view: View) -> Address:
+        buffer = view.buffer
+        if buffer.constant is not None:
+            return planning.resident(resident(buffer.constant)).plus(view.offset)
+        return (buffer.address or addresses[buffer]).plus(view.offset)
+
+    def stage(step: Step) -> Stage:
+        if isinstance(step, Opaque):
+            return Stage(step, step.program(locate), _UNKNOWN_CYCLES)
+        tasks, cycles = (
+            (product_tasks, product_cycles) if step.is_product else (nest_tasks, nest_cycles)
+        )
+        return Stage(step, parallel(tasks(step, context, locate)), cycles(step, context))
+
+    return [stage(step) for step in steps]
+
+
+def lowered(
+    graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
+) -> list[runtime.Node]:
+    """The nodes that compute a graph's outputs. Strides are free, and no output overlaps an input
+    but one that it is an elementwise function of."""
+    steps = steps_of(prepared(graph, context.isa.lanes, context.fpmath), inputs, outputs, context)
+    return [node for stage in stages(steps, context) for node in stage.nodes]
+
+
+def _opaque(
+    context: Context, node: Node, operands: Sequence[View], results: Sequence[View]
+) -> Opaque:
+    def tensors(locate: Locate, views: Sequence[View], types: Sequence[Type]) -> list[Tensor]:
+        pairs = zip(views, types, strict=True)
+        return [Tensor(locate(view), view.strides, *type) for view, type in pairs]
+
+    def program(locate: Locate) -> Sequence[runtime.Node]:
+        inputs = tensors(locate, operands, [x.type for x in node.inputs])
+        outputs = tensors(locate, results, node.results or [node.type])
+        return _CONTROL.get(node.op, _in_numpy)(node, inputs, outputs, context)
+
+    reads, writes = (frozenset(view.buffer for view in views) for views in (operands, results))
+    description = f"{node.op} {list((node.results or [node.type])[-1].shape)}"
+    return Opaque(description, reads, writes, program, (node,), node.op in _CONTROL)
+
+
+def _branch(
+    node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
+) -> list[runtime.Node]:
+    bodies = (_bound(node.attrs[arm], node.inputs[1:]) for arm in ("then", "otherwise"))
+    then, otherwise = (lowered(body, inputs[1:], outputs, context) for body in bodies)
+    return [Branch(inputs[0].address, then, otherwise)]
+
+
+def _loop(
+    node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
+) -> list[runtime.Node]:
+    """The results are the carried values. A turn writes beside them, and then copies."""
+    count = len(outputs)
+    carried = tuple(parameter(str(n), *type) for n, type in enumerate(node.results))
+    copy = Graph(carried, carried)
+    body = _bound(node.attrs["body"], [*carried, *node.inputs[count:]])
+    beside = [context.planning.scratch_tensor(*type) for type in node.results]
+    turn = lowered(body, [*outputs, *inputs[count:]], beside, context)
+    turn += lowered(copy, beside, outputs, context)
+    start = lowered(copy, inputs[:count], outputs, context)
+    return [*start, While(outputs[0].address, [at_step_zero(turn)])]
+
+
+def _bound(body: Graph, operands: Sequence[Node]) -> Graph:
+    """With constants in place of their parameters, so that they are folded and packed once."""
+    pairs = zip(body.inputs, operands, strict=True)
+    return Graph(body.inputs, tuple(body(*(y if y.op == "constant" else x for x, y in pairs))))
+
+
+def _in_numpy(
+    node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
+) -> list[runtime.Node]:
+    """The values of the symbols reach it as the lengths of tensors that take no memory."""
+    names = sorted(_symbols(tuple(node.attrs.values())) - {"rows"})
+    nothing = context.planning.constant(np.zeros(1, np.uint8))
+    counters = [Tensor(nothing, (0,), (symbol(name),), np.dtype(np.uint8)) for name in names]
+
+    def take(*arrays: Array) -> None:
+        sizes = dict(zip(names, map(len, arrays), strict=False))
+        given, results = arrays[len(names) : -len(outputs)], arrays[-len(outputs) :]
+        with np.errstate(all="ignore"):
+            values = value_of(node, given, sizes)
+        for result, value in zip(results, values if node.results else [values], strict=False):
+            result[...] = value
+
+    return [NumpyStep(take, [*counters, *inputs, *outputs])]
+
+
+def _symbols(attribute: object) -> set[str]:
+    match attribute:
+        case Size():
+            return symbols_in(attribute)
+        case Graph():
+            return _symbols(tuple(tuple(node.attrs.values()) for node in attribute.nodes))
+        case tuple():
+            return set[str]().union(*map(_symbols, attribute))
+    return set()
+
+
+_CONTROL = {"branch": _branch, "loop": _loop}

@@ -1,0 +1,161 @@
+"""How a nest is laid onto vectors, and what it then costs. No choice here changes a result by more
+than the order of a sum, so most look at the example's sizes and leave no guard."""
+
+import math
+import weakref
+from typing import NamedTuple
+
+from pydnn.codegen.isa import Isa
+from pydnn.core.arithmetic import ceil_div
+from pydnn.core.sizes import example
+from pydnn.graph.lower.buffers import COUNTING, View
+from pydnn.graph.lower.steps import Nest, Role, Statement
+
+WIDEST = 4
+"""Vectors in a turn of a long loop, so that their latencies overlap."""
+
+MOST_TAPS = 7
+"""Turns of a reduced loop that are unrolled."""
+
+_CALL = 60  # cycles, here and below
+_LOOP = 4
+_ACROSS_LANES = 12
+_SQUARE = 4
+_CHEAP_BODY = 10
+_WORTH_BLOCKING = 30_000
+_COSTS = {"number": 0, "same": 0, "product": 0, "divide": 8, "sqrt": 10, "root": 10}
+_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "logistic", "atan"), 14)
+_COSTS |= dict.fromkeys(("erf", "softplus", "power", "sin", "cos", "quotient", "remainder"), 30)
+
+
+class Tiling(NamedTuple):
+    """A tile is `rows` turns of one loop by up to `vectors` vectors along another."""
+
+    cycles: float
+    lane_axis: int | None = None
+    lanes: int = 1
+    vectors: int = 1
+    row_axis: int | None = None
+    rows: int = 1
+    is_square: bool = False
+    """Whether what is contiguous along the rows is transposed in registers."""
+
+
+_KNOWN: weakref.WeakKeyDictionary[Nest, tuple[Isa, Tiling]] = weakref.WeakKeyDictionary()
+
+
+def cycles(nest: Nest, isa: Isa) -> float:
+    """Roughly, if all is in the cache. Of a product, only the epilogue counts."""
+    return tiling(nest, isa).cycles
+
+
+def tiling(nest: Nest, isa: Isa) -> Tiling:
+    known = _KNOWN.get(nest)
+    if known is None or known[0] is not isa:
+        known = _KNOWN[nest] = isa, _best(nest, isa)
+    return known[1]
+
+
+def is_contiguous(view: View, axis: int) -> bool:
+    return view.strides[axis] == (1 if view.buffer is COUNTING else view.buffer.dtype.itemsize)
+
+
+def _best(nest: Nest, isa: Isa) -> Tiling:
+    sizes = [max(1, example(size)) for size in nest.sizes]
+    axes = nest.axes(Role.COLUMNS) or nest.axes(Role.FREE) + nest.axes(Role.REDUCED)
+    choices = [_along(nest, sizes, axis, isa) for axis in axes]
+    if nest.is_map:
+        choices += filter(None, (_in_squares(nest, sizes, axis, isa) for axis in axes))
+    scalar = Tiling(_CALL + math.prod(sizes) * (1 + _work(nest.statements)))
+    best = min(choices, key=lambda choice: choice.cycles, default=scalar)
+    return _blocked(nest, sizes, best, isa)
+
+
+def _work(statements: tuple[Statement, ...]) -> float:
+    return sum(_COSTS.get(each.op, 0.5) for each in statements)
+
+
+def _along(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling:
+    size, is_fixed = sizes[axis], isinstance(nest.sizes[axis], int)
+    lanes = min(isa.lanes, 1 << (size - 1).bit_length()) if is_fixed else isa.lanes
+    used = size / ceil_div(size, lanes)
+
+    def per_vector(statements: tuple[Statement, ...]) -> float:
+        scattered = sum(1 + (s.op == "store") / 2 for s in statements if _is_scattered(s, axis))
+        return _work(statements) + scattered * used
+
+    total, body = math.prod(sizes), 0 if nest.is_product else per_vector(nest.body)
+    results = total / math.prod(sizes[a] for a in nest.axes(Role.REDUCED))
+    cycles = _CALL + total / used * body + total / size * _LOOP
+    if nest.roles[axis] is Role.REDUCED:
+        cycles += results * (_ACROSS_LANES + _work(nest.epilogue))
+    else:
+        cycles += results / used * per_vector(nest.epilogue)
+    most = _CHEAP_BODY * (2 if nest.epilogue else 1)
+    is_cheap = body + (nest.roles[axis] is Role.FREE) * per_vector(nest.epilogue) <= most
+    return Tiling(cycles, axis, lanes, WIDEST if is_cheap else 1)
+
+
+def _is_scattered(each: Statement, axis: int) -> bool:
+    if each.view is None or each.view.buffer is COUNTING:
+        return False
+    is_shifted = len(each.operands) > (each.op == "store")
+    return not is_contiguous(each.view, axis) and (is_shifted or each.view.strides[axis] != 0)
+
+
+def _in_squares(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling | None:
+    scattered = [each for each in nest.body if _is_scattered(each, axis)]
+    if not scattered or _work(nest.body) > _CHEAP_BODY or _may_be_in_place(nest):
+        return None
+    if any(len(each.operands) > (each.op == "store") for each in scattered):
+        return None
+    views = [each.view for each in scattered if each.view]
+    row = next((a for a in range(len(sizes)) if all(is_contiguous(v, a) for v in views)), None)
+    if row is None or any(view.buffer.dtype.kind != "f" for view in views):
+        return None
+    side = min(isa.lanes, 1 << (min(sizes[axis], sizes[row]).bit_length() - 1))
+    if side < 4 or not (nest.sizes[axis] >= side and nest.sizes[row] >= side):
+        return None
+    others = math.prod(sizes) / sizes[axis] / sizes[row]
+    vectors = others * side * ceil_div(sizes[axis], side) * ceil_div(sizes[row], side)
+    # Of two ways that are alike, the one that writes in order is better.
+    transposing = sum(_SQUARE + (each.op == "store") for each in scattered)
+    return Tiling(
+        _CALL + vectors * (_work(nest.body) + transposing), axis, side, 1, row, side, True
+    )
+
+
+def _may_be_in_place(nest: Nest) -> bool:
+    """A last tile overlaps the one before it, which would then read its own results."""
+    given = [each for each in nest.body if each.view and each.view.buffer.address]
+    loaded, stored = (
+        {each.view.strides for each in given if each.view and each.op == op}
+        for op in ("load", "store")
+    )
+    return not loaded.isdisjoint(stored)
+
+
+def _blocked(nest: Nest, sizes: list[int], plain: Tiling, isa: Isa) -> Tiling:
+    """Where windows slide, the neighbouring results of a tile share their loads."""
+    reduced, axis = nest.axes(Role.REDUCED), plain.lane_axis
+    if axis is None or axis in reduced or plain.cycles < _WORTH_BLOCKING:
+        return plain
+    if _work(nest.statements) > 2 * _CHEAP_BODY or any(_is_scattered(s, axis) for s in nest.body):
+        return plain
+    for row in nest.axes(Role.FREE):
+        if row != axis and sizes[row] > 2 and _slides(nest, row, reduced):
+            most = isa.geometry.registers // 4 + 2
+            rows = ceil_div(sizes[row], ceil_div(sizes[row], min(most, 8)))
+            if nest.sizes[row] >= rows:
+                return plain._replace(vectors=1, row_axis=row, rows=rows)
+    return plain
+
+
+def _slides(nest: Nest, row: int, reduced: list[int]) -> bool:
+    taps = [a for a in reduced if isinstance(size := nest.sizes[a], int) and size <= MOST_TAPS]
+    return any(
+        view.strides[row] != 0 and view.strides[row] == view.strides[tap] * step
+        for view in nest.views
+        for tap in taps
+        for step in range(1, min(3, example(nest.sizes[tap])))
+    )

@@ -1,0 +1,77 @@
+"""Fold constant scales and shifts, such as a batch norm's, into the product before them."""
+
+import numpy as np
+
+from pydnn.core.dtypes import Array
+from pydnn.graph.graph import Graph
+from pydnn.graph.node import F32, Node, constant, reshape
+from pydnn.graph.passes.constants import is_constant
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """It wants constants folded before, and leaves new ones to fold."""
+    new: dict[Node, Node] = {}
+    # Each node of a chain that only its successor reads, as (product, bias).
+    chains: dict[Node, tuple[Node, Node | None]] = {}
+    for node in graph.nodes:
+        new[node] = node.on(*(new[x] for x in node.inputs))
+        if node.op in ("matmul", "conv", "conv_transpose") and node.dtype == F32:
+            chains[node] = new[node], None
+        elif node.op in ("add", "subtract", "multiply"):
+            x, other = (
+                node.inputs[::-1]
+                if node.op != "subtract" and is_constant(node.inputs[0])
+                else node.inputs
+            )
+            is_link = x in chains and len(graph.users[x]) == 1 and x not in graph.outputs
+            if is_link and (chain := _extended(*chains[x], node.op, other)):
+                chains[node] = product, bias = chain
+                new[node] = product if bias is None else product + bias
+    labels = {new[node]: label for node, label in graph.labels.items() if node in new}
+    for node, (product, _) in chains.items():
+        if node.kind != "product" and (label := _label(graph, node, chains)):
+            labels.setdefault(product, label)
+    return Graph(graph.inputs, tuple(new[y] for y in graph.outputs), labels)
+
+
+def _label(graph: Graph, node: Node, chains: dict[Node, tuple[Node, Node | None]]) -> str | None:
+    """That of the product with which a chain begins, or of the nearest node that has one."""
+    label = graph.labels.get(node)
+    while node.kind != "product":
+        node = next(x for x in node.inputs if x in chains)
+        label = graph.labels.get(node, label)
+    return label
+
+
+def _extended(
+    product: Node, bias: Node | None, op: str, other: Node
+) -> tuple[Node, Node | None] | None:
+    axis = product.ndim - 1 if product.op == "matmul" else 1
+    if (values := _per_channel(other, axis)) is None:
+        return None
+    term = constant(values)
+    if op != "multiply":
+        term = -term if op == "subtract" else term
+        return product, term if bias is None else bias + term
+    x, weights = product.inputs
+    if not is_constant(weights) or not np.isfinite(values).all():
+        return None
+    channels, ones = values.size, (1,) * (product.ndim - 2)
+    if product.op == "matmul":
+        scaled = weights * term
+    elif product.op == "conv":
+        scaled = weights * reshape(term, (channels, 1, *ones))
+    else:
+        groups, rest = product.attrs["groups"], weights.shape[1:]
+        by_group = reshape(weights, (groups, weights.shape[0] // groups, *rest))
+        factors = reshape(term, (groups, 1, rest[0], *ones)) if channels > 1 else reshape(term, ())
+        scaled = reshape(by_group * factors, weights.shape)
+    return product.on(x, scaled), None if bias is None else bias * term
+
+
+def _per_channel(node: Node, axis: int) -> Array | None:
+    """The array of a constant that varies along no other axis."""
+    narrow = node.inputs[0] if node.op == "broadcast" else node
+    if narrow.op != "constant" or narrow.size != narrow.shape[axis]:
+        return None
+    return narrow.attrs["value"].array  # type: ignore[no-any-return]
