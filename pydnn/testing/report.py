@@ -1,12 +1,13 @@
 """What a check found: one row for each tensor and each thing that it was compared with."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from pydnn.core.dtypes import Array
+from pydnn.testing.places import Place
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,20 @@ class Row:
 class Report:
     """The rows of a check. It prints as a table, and is false if any row failed."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(
+        self,
+        rows: Iterable[Row],
+        places: Mapping[str, Place] | None = None,
+        mistakes: Iterable[str] = (),
+        unchecked: Iterable[str] = (),
+    ) -> None:
         self.rows = tuple(rows)
+        self.places = dict(places or {})
+        """Where each failed tensor first differs."""
+        self.mistakes = tuple(mistakes)
+        """The usual mistakes that give the results of a failed pass."""
+        self.unchecked = tuple(unchecked)
+        """The gradients that the kernel did not return."""
 
     @property
     def failures(self) -> tuple[Row, ...]:
@@ -58,7 +71,7 @@ class Report:
     def __repr__(self) -> str:
         from tabulate import tabulate  # slow to import
 
-        return tabulate(
+        table = tabulate(
             [
                 (r.tensor, r.check, str(r.index), r.got, r.want, r.error, r.bound, _VERDICTS[r.ok])
                 for r in self.rows
@@ -66,6 +79,10 @@ class Report:
             ["tensor", "against", "worst at", "got", "want", "error", "bound", "result"],
             floatfmt=("", "", "", ".7g", ".7g", ".1e", ".1e"),
         )
+        notes = [f"{tensor} first differs at {place}" for tensor, place in self.places.items()]
+        notes += [f"This mistake gives such results: {mistake}" for mistake in self.mistakes]
+        notes += [f"Not checked: {', '.join(self.unchecked)}"] if self.unchecked else []
+        return "\n".join([table, "", *notes]) if notes else table
 
 
 _VERDICTS = {True: "ok", False: "FAILED"}

@@ -13,6 +13,7 @@ from pydnn.core.values import flag, integer
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.pd import rnn_bwd_pd, rnn_fwd_pd
 from pydnn.testing.data import Data, generate
+from pydnn.testing.diagnosis import Diagnosis
 from pydnn.testing.kinks import avoid_kinks
 from pydnn.testing.oracle import Oracle
 from pydnn.testing.report import Report, Row
@@ -33,8 +34,10 @@ def check_rnn(
 
     With neither function, these are pydnn's own kernels. `forward(**inputs)` returns the dst
     tensors, and `backward(**inputs, **dst, **diff_dst)` the gradients, all under `execute`'s names
-    and without a workspace; either may be given alone. `full` differences every element. An 8-bit
-    `forward` needs `attr`, the scales that it assumes.
+    and without a workspace; either may be given alone. `backward` may leave gradients out. `full`
+    differences every element. An 8-bit `forward` needs `attr`, the scales that it assumes.
+
+    For these functions, a failed report says where, and which usual mistake gives such results.
     """
     if not isinstance(desc, RnnDesc):
         raise InvalidArguments(f"desc: expected an RnnDesc, got {type(desc).__name__}")
@@ -52,16 +55,23 @@ def check_rnn(
 
     if backward:
         data = avoid_kinks(desc, data, seed)
-    oracle, rows = Oracle(desc, data), []
+    oracle, rows = Oracle(desc, data), list[Row]()
+    diagnoses, unchecked = [], []
     if forward:
         dst = _call("forward", forward, data.inputs, oracle.outputs)
         rows += oracle.check_outputs(dst)
+        diagnoses.append(Diagnosis(oracle, dst, rows))
     else:
         dst = rnn_fwd_pd(desc, impl="ref").create().execute(**data.inputs)
     if backward:
         gradients = _call("backward", backward, data.inputs | dst | data.diff_dst, oracle.gradients)
-        rows += _gradient_rows(oracle, gradients, seed, full)
-    return Report(rows)
+        found = _gradient_rows(oracle, gradients, seed, full)
+        diagnoses.append(Diagnosis(oracle, gradients, found))
+        rows += found
+        unchecked = [name for name in oracle.gradients if name not in gradients]
+    places = {name: place for each in diagnoses for name, place in each.places().items()}
+    mistakes = dict.fromkeys(filter(None, (each.mistake() for each in diagnoses)))
+    return Report(rows, places, mistakes, unchecked)
 
 
 def check_implementation(
@@ -95,6 +105,11 @@ def _call(
         raise InvalidArguments(
             f"{role}: expected a dict of {', '.join(expected)}; got {type(results).__name__}"
         )
+    if role == "backward":
+        names = ", ".join(expected)
+        expected = {name: want for name, want in expected.items() if results.get(name) is not None}
+        if not expected:
+            raise InvalidArguments(f"backward: expected some of {names}; got {list(results)}")
     for name, want in expected.items():
         if (shape := np.shape(results[name]) if name in results else "none") != want.shape:
             raise InvalidArguments(f"{role}: expected {name} of shape {want.shape}, got {shape}")
