@@ -1,5 +1,30 @@
-"""pydnn as an ONNX backend. Needs the onnx package."""
+"""Whole ONNX models, with the interface of onnxruntime or of an ONNX backend. Needs onnx."""
 
+from pydnn.core.version import VERSION
 from pydnn.onnx.backend import Backend
+from pydnn.onnx.options import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+from pydnn.onnx.session import InferenceSession
+from pydnn.onnx.stream import Stream
 
-__all__ = ["Backend"]
+__version__ = VERSION
+
+__all__ = [
+    "Backend",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "RunOptions",
+    "SessionOptions",
+    "Stream",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]

@@ -1,31 +1,41 @@
-"""ONNX's backend interface. Recurrent nodes run on pydnn, all others on ONNX's own reference."""
+"""ONNX's backend interface. What pydnn lacks runs on ONNX's reference operators, node by node."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper
 from onnx.backend import base
-from onnx.reference import ReferenceEvaluator
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
-from pydnn.core.values import unknown
-from pydnn.layers.importers.files import blaming
-from pydnn.layers.importers.onnx_graph import Graph, graph_of
-from pydnn.onnx.operators import OPERATORS
+from pydnn.graph.lower import Engine
+from pydnn.graph.onnx import load
+from pydnn.graph.onnx.model import blaming
+from pydnn.graph.onnx.table import check, lack
+from pydnn.onnx.fallback import Fallback, evaluator
+from pydnn.onnx.program import Tools
+from pydnn.onnx.runnable import Runnable
 
 
 class Prepared(base.BackendRep):
-    """A model that is ready to run. It keeps its recurrent weights packed between runs."""
+    """A model that is ready to run. Its inputs may have other types and shapes than it declares."""
 
-    def __init__(self, graph: Graph) -> None:
-        try:
-            self._evaluator = ReferenceEvaluator(graph.proto, graph.opsets, new_ops=OPERATORS)
-        except NotImplementedError as error:
-            raise Unimplemented(str(error).partition("\n")[0][:300]) from error
-        self._inputs, self._outputs = list(graph.inputs), self._evaluator.output_names
-        self._result = base.namedtupledict("Outputs", self._outputs)
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        model, fallback, lacked = load(proto), Fallback(), set()
+        with blaming("model: not a valid ONNX model"):
+            for op in model.body.walk():
+                if missing := lack(op):
+                    evaluator(op, missing)
+                    lacked.add(missing)
+                else:
+                    check(op)
+        fallback.warn(sorted(lacked))
+        self._model = Runnable(model, Tools(Engine, fallback), is_strict=False)
+        self._inputs = [port.name for port in model.inputs]
+        self._result = base.namedtupledict("Outputs", model.body.outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """From a list in the graph's order, or a dict, to a tuple that names index too."""
@@ -36,16 +46,11 @@ class Prepared(base.BackendRep):
             if len(arrays) != len(self._inputs):
                 raise InvalidArguments(f"inputs: expected {self._inputs}, got {len(arrays)} arrays")
             inputs = dict(zip(self._inputs, arrays, strict=True))
-        for name in inputs.keys() - set(self._evaluator.input_names):
-            raise unknown("inputs", name, self._evaluator.input_names)
-        if missing := [name for name in self._inputs if name not in inputs]:
-            raise InvalidArguments(f"inputs: missing {', '.join(missing)}")
-        with blaming("the graph cannot run on these inputs"):
-            return self._result(*self._evaluator.run(self._outputs, dict(inputs)))
+        return self._result(*self._model.run(inputs))
 
 
 class Backend(base.Backend):
-    """Where ONNX's text leaves a recurrent node's meaning open, this follows ONNX Runtime."""
+    """Where ONNX's text leaves a node's meaning open, this follows ONNX Runtime."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -54,7 +59,8 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            cls.prepare(model, device)
+            with warnings.catch_warnings(action="ignore"):
+                cls.prepare(model, device)
         except (InvalidArguments, Unimplemented):
             return False
         return True
@@ -62,8 +68,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
         cls._check("model", model, onnx.ModelProto, device)
-        with blaming("model: not a valid ONNX model"):
-            return Prepared(Graph.of(model))
+        return Prepared(model)
 
     @classmethod
     def run_node(
@@ -75,9 +80,13 @@ class Backend(base.Backend):
         **kwargs: Any,
     ) -> tuple[Array, ...]:
         cls._check("node", node, onnx.NodeProto, device)
-        opsets = {"": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
-        with blaming("node: not a valid ONNX node"):
-            return Prepared(Graph(graph_of(node), opsets)).run(inputs)
+        opset = helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+        sides = (
+            [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
+            for names in (node.input, node.output)
+        )
+        graph = helper.make_graph([node], node.op_type, next(sides), next(sides))
+        return Prepared(helper.make_model(graph, opset_imports=[opset])).run(inputs)
 
     @classmethod
     def _check(cls, name: str, proto: object, kind: type, device: str) -> None:

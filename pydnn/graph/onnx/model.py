@@ -1,6 +1,7 @@
 """An ONNX model as plain values: its operations in order, with attributes and constants decoded."""
 
 import contextlib
+import dataclasses
 import graphlib
 import heapq
 import os
@@ -24,8 +25,10 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 Constants: TypeAlias = Mapping[str, G.Node | Array]
 """An array stays one only if graphs lack its type."""
 
-_MOST_OPERATIONS = 200_000
-"""Functions that call each other twice double the count at each level."""
+_MOST_EXPANDED = 1 << 26
+"""Bytes of nodes. Functions that call each other twice double them at each level."""
+_NODE_BYTES = 2048
+"""What a node costs, whatever its size in the file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,8 @@ class Body:
     outputs: tuple[str, ...]
     constants: Constants
     operations: tuple[Operation, ...]
+    declared: tuple["Port", ...] = ()
+    """A graph's outputs."""
 
     @lazy
     def captured(self) -> tuple[str, ...]:
@@ -153,7 +158,7 @@ def load(source: Source) -> Model:
             body,
             tuple(port for port in ports if port.name not in body.constants),
             tuple(port for port in ports if port.name in body.constants),
-            tuple(map(Port.of, proto.graph.output)),
+            body.declared,
             metadata,
         )
 
@@ -184,8 +189,9 @@ Arguments: TypeAlias = Mapping[str, AttributeProto]
 
 class Parser:
     def __init__(self, tensors: Tensors, functions: Iterable[onnx.FunctionProto] = ()) -> None:
-        self._tensors, self._count = tensors, 0
+        self._tensors, self._expanded = tensors, 0
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self._defined = sum(function.ByteSize() for function in self._functions.values())
 
     def graph(self, proto: onnx.GraphProto, opsets: Mapping[str, int], given: Arguments) -> Body:
         arrays = {each.name: _held(self._tensors.dense(each)) for each in proto.initializer}
@@ -193,11 +199,16 @@ class Parser:
             arrays[each.values.name] = _held(self._tensors.sparse(each))
         inputs, outputs = ([value.name for value in side] for side in (proto.input, proto.output))
         operations = [self._operation(node, opsets, given) for node in proto.node]
-        return _body([x for x in inputs if x not in arrays], outputs, arrays, operations)
+        body = _body([x for x in inputs if x not in arrays], outputs, arrays, operations)
+        return dataclasses.replace(body, declared=tuple(map(Port.of, proto.output)))
 
     def function(
         self, proto: onnx.FunctionProto, opsets: Mapping[str, int], given: Arguments
     ) -> Body:
+        self._expanded += sum(each.ByteSize() for each in (proto, *given.values()))
+        self._expanded += _NODE_BYTES * len(proto.node)
+        if self._expanded > _MOST_EXPANDED + self._defined:
+            raise InvalidArguments(f"{proto.name}: the model's functions expand too far")
         given = ChainMap(dict(given), {each.name: each for each in proto.attribute_proto})
         opsets = {**opsets, **opsets_of(proto)}
         operations = [self._operation(node, opsets, given) for node in proto.node]
@@ -209,9 +220,6 @@ class Parser:
     def _operation(
         self, node: onnx.NodeProto, opsets: Mapping[str, int], given: Arguments
     ) -> Operation:
-        self._count += 1
-        if self._count > _MOST_OPERATIONS:
-            raise InvalidArguments(f"the model has more than {_MOST_OPERATIONS} nodes")
         proto = onnx.NodeProto(op_type=node.op_type, domain=_domain(node.domain), name=node.name)
         proto.input.extend(node.input)
         proto.output.extend(node.output)
@@ -221,7 +229,8 @@ class Parser:
             if not each.ref_attr_name or each.ref_attr_name in given
         }
         for name, attribute in attributes.items():
-            proto.attribute.append(attribute)
+            is_decoded = node.op_type in ("Constant", "If", "Loop", "Scan")  # and may be large
+            proto.attribute.append(AttributeProto(type=attribute.type) if is_decoded else attribute)
             proto.attribute[-1].name = name
         definition = self._functions.get((proto.domain, node.op_type, node.overload))
         return Operation(

@@ -26,6 +26,14 @@ class Stacks:
     """A sequence. Each node holds some of its tensors, along axis 0."""
 
     nodes: tuple[G.Node, ...]
+    earlier: object = None
+    """In a loop's body, this stands for all that the sequence held before the turn."""
+
+    @property
+    def whole(self) -> tuple[G.Node, ...]:
+        if self.earlier is not None:
+            raise DependsOnData
+        return self.nodes
 
 
 Value: TypeAlias = G.Node | Stacks | Array | None

@@ -20,6 +20,7 @@ from pydnn.graph.onnx.tensors import Tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OLDEST_OPSET = 7
+_OF_ANY_OPSET = ("RNN", "GRU", "LSTM", "BatchNormalization")
 
 
 class Entry(NamedTuple):
@@ -99,7 +100,7 @@ def lack(op: Operation) -> str | None:
     if not op.domain:
         oldest = _schema(op.op_type, max(op.opset, OLDEST_OPSET), "")
         is_same = schema and oldest and schema.since_version == oldest.since_version
-        if not schema or not (is_same or op.op_type in ("RNN", "GRU", "LSTM")):
+        if not schema or not (is_same or op.op_type in _OF_ANY_OPSET):
             return f"{op.name} of opset {op.opset}"
     for name, value in op.attrs.items():
         is_known = name in entry.parameters - {"op", "scope"} or name in entry.choices

@@ -1,4 +1,4 @@
-"""If, Loop and Scan, and the sequences in which a scripted loop collects its outputs.
+"""If, Loop and Scan.
 
 Where shapes differ between branches or from one turn to the next, no one graph can say it. These
 then raise `DependsOnData`, and the caller runs their bodies one at a time.
@@ -11,7 +11,7 @@ from pydnn.core.errors import Error
 from pydnn.core.sizes import Dim, equal
 from pydnn.graph import Node
 from pydnn.graph.graph import dependents, in_order, replaced
-from pydnn.graph.node import are_equal, with_axis
+from pydnn.graph.node import are_equal
 from pydnn.graph.onnx.known import DependsOnData, deciding, dim, fixed, truth
 from pydnn.graph.onnx.model import Body, Operation
 from pydnn.graph.onnx.operators.indexing import flat
@@ -128,11 +128,9 @@ def loop(
 ) -> Sequence[Value]:
     turns = _Turns(scope)
     first = _TRUE if condition is None else G.reshape(condition, ())
-    # In the body, a sequence is one marker, so that what follows the marker is what a turn adds.
-    markers = [G.parameter(f"sequence{scope.depth}.{i}", (1,)) for i in range(len(starts))]
     carried = [
-        Stacks((marker,)) if isinstance(x, Stacks) else turns.carry(*_tensors([x]))
-        for x, marker in zip(starts, markers, strict=True)
+        Stacks((), object()) if isinstance(x, Stacks) else turns.carry(*_tensors([x]))
+        for x in starts
     ]
     is_going = G.full(() if condition is None else condition.shape, True, G.BOOL)
     try:
@@ -145,25 +143,29 @@ def loop(
     for inside, result in zip(carried, results, strict=False):
         if not isinstance(inside, Stacks):
             updates += _tensors([result])
-        elif isinstance(result, Stacks) and result.nodes[:-1] == inside.nodes:
-            collected.append(result.nodes[-1])
+        elif isinstance(result, Stacks) and (result.earlier, len(result.nodes)) == (
+            inside.earlier,
+            1,
+        ):
+            collected += result.nodes
         else:
             raise DependsOnData
     collected += _tensors(results[len(starts) :])
-    if not set(markers).isdisjoint(in_order([again, *updates, *collected])):
-        raise DependsOnData
 
-    count, total = None if count is None else G.reshape(count, ()), 0
-    if collected:
-        if count is None or not fixed(again) or not truth(first) or not (total := dim(count)) > 0:
-            raise DependsOnData
+    count = None if count is None else G.reshape(count, ())
+    total: Dim = 0
+    if collected and count is not None and fixed(again) and truth(first):
+        total = dim(count)
+    if collected and not total > 0:
+        raise DependsOnData
     ends, stacks = map(iter, turns.run(count, (first, again), updates, collected, total))
     finals: list[Value] = []
     for start in starts:
         if isinstance(start, Stacks):
             added = next(stacks)
-            added = G.reshape(added, (total * added.shape[1], *added.shape[2:]))
-            finals.append(Stacks((*start.nodes, added)))
+            shape = (total * added.shape[1], *added.shape[2:])
+            added = G.cast(G.reshape(widened(added), shape), added.dtype)
+            finals.append(Stacks((*start.nodes, added), start.earlier))
         else:
             finals.append(next(ends))
     return [*finals, *stacks]
@@ -217,34 +219,3 @@ def scan(
     ):
         ends.append(G.cast(moved(_turned(widened(y), direction), 0, axis_of(y, axis)), y.dtype))
     return ends
-
-
-@operator("SequenceEmpty", is_typed=True)
-def sequence_empty(*, dtype: int = 0) -> Stacks:
-    return Stacks(())
-
-
-@operator("SequenceConstruct", is_typed=True)
-def sequence_construct(*parts: Node) -> Stacks:
-    return Stacks(tuple(G.cast(G.stack([widened(x)], 0), x.dtype) for x in parts))
-
-
-@operator("SequenceInsert", is_typed=True)
-def sequence_insert(sequence: Stacks, x: Node, position: Node | None = None) -> Stacks:
-    if position is not None:
-        raise DependsOnData
-    return Stacks(sequence.nodes + sequence_construct(x).nodes)
-
-
-@operator("ConcatFromSequence", is_typed=True)
-def concat_from_sequence(sequence: Stacks, *, axis: int, new_axis: int) -> Node:
-    expect(sequence.nodes, "the sequence is empty")
-    axis = axis_of(sequence.nodes[0].ndim - (not new_axis), axis)
-    parts = [moved(widened(x), 0, axis) for x in sequence.nodes]
-    if not new_axis:
-        sizes = [with_axis(x.shape, axis, x.shape[axis] * x.shape[axis + 1]) for x in parts]
-        parts = [
-            G.reshape(x, (*n[: axis + 1], *n[axis + 2 :]))
-            for x, n in zip(parts, sizes, strict=True)
-        ]
-    return G.cast(G.concat(parts, axis), sequence.nodes[0].dtype)

@@ -1,21 +1,17 @@
-"""Reductions, and the norms that are made of them."""
+"""Reductions, and the search for extremes."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from onnx import TensorProto
-
 import pydnn.graph as G
-from pydnn.core.errors import Unimplemented
-from pydnn.core.sizes import equal, example
+from pydnn.core.sizes import example
 from pydnn.graph import Node
-from pydnn.graph.node import are_equal, volume
+from pydnn.graph.node import volume
 from pydnn.graph.onnx.known import DependsOnData, Numbers, dim, ints
 from pydnn.graph.onnx.model import Operation
 from pydnn.graph.onnx.operators.indexing import element_offsets, flat
 from pydnn.graph.onnx.operators.shapes import positions
-from pydnn.graph.onnx.table import along, axis_of, expect, moved, operator, without
-from pydnn.graph.onnx.tensors import widened
+from pydnn.graph.onnx.table import axis_of, expect, moved, operator, without
 
 Axes = Sequence[int]
 Reduction = Callable[[Node, Axes], Node]
@@ -53,7 +49,7 @@ def _log_sum_exp(x: Node, axes: Axes) -> Node:
     return G.log(_sum(G.exp(x - top), axes)) + top
 
 
-_REDUCTIONS: dict[str, Reduction] = {
+REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": _sum,
     "ReduceMean": _mean,
     "ReduceMax": _extreme("max"),
@@ -67,13 +63,13 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-@operator(*_REDUCTIONS)
+@operator(*REDUCTIONS)
 def reduce(
     x: Node, axes: Numbers = (), *, op: Operation, keepdims: int, noop_with_empty_axes: int = 0
 ) -> Node:
     chosen = sorted({axis_of(x, axis) for axis in ints(axes)})
     chosen = chosen if chosen or noop_with_empty_axes else [*range(x.ndim)]
-    y = _REDUCTIONS[op.op_type](x, chosen)
+    y = REDUCTIONS[op.op_type](x, chosen)
     return y if keepdims else without(y, chosen)
 
 
@@ -102,6 +98,14 @@ def arg_extreme(
 ) -> Node:
     places = place_of(op.op_type[3:].lower(), x, axis := axis_of(x, axis), bool(select_last_index))
     return places if keepdims else without(places, [axis])
+
+
+@operator("Hardmax")
+def hardmax(x: Node, *, op: Operation, axis: int) -> Node:
+    axis = axis_of(x, axis)
+    rows = x if op.opset >= 13 else G.reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))
+    is_top = positions(rows, axis).equals(place_of("max", rows, axis))
+    return G.reshape(G.cast(is_top, x.dtype), x.shape)
 
 
 @operator("TopK")
@@ -140,86 +144,3 @@ def cumulative_sum(x: Node, axis: Node, *, exclusive: int, reverse: int) -> Node
     if exclusive:
         x = G.narrow(G.pad(x, [(int(each == a), 0) for each in range(x.ndim)]), a, 0, size)
     return turned(G.cumsum(x, a))
-
-
-def per_channel(values: Node, x: Node) -> Node:
-    is_right = x.ndim > 1 and are_equal(values.shape, x.shape[1:2])
-    expect(is_right, f"expected one value for each channel of {x.type}, got {values.type}")
-    return along(G.cast(values, x.dtype), 1, x.ndim)
-
-
-@operator("BatchNormalization")
-def batch_normalization(
-    x: Node,
-    *stored: Node,
-    op: Operation,
-    epsilon: float,
-    momentum: float,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> list[Node]:
-    if any(op.outputs[1:]) and not training_mode:
-        raise Unimplemented("BatchNormalization in training mode before opset 14")
-    shape, x = x.shape, G.reshape(x, (x.size, 1)) if x.ndim == 1 else x
-    gain, shift, mean, variance = (
-        per_channel(each, x) if spatial else G.reshape(each, x.shape[1:]) for each in stored
-    )
-    running = []
-    if training_mode:
-        axes = [0, *range(2, x.ndim)]
-        old, (mean, variance) = (mean, variance), (G.mean(x, axes), G.variance(x, axes))
-        pairs = zip(old, (mean, variance), strict=True)
-        running = [flat(a * momentum + b * (1 - momentum)) for a, b in pairs]
-    scale = gain / G.sqrt(variance + epsilon)
-    return [G.reshape(x * scale + (shift - mean * scale), shape), *running]
-
-
-@operator("InstanceNormalization")
-def instance_normalization(x: Node, gain: Node, shift: Node, *, epsilon: float) -> Node:
-    normal = G.standardize(x, range(2, x.ndim), epsilon)
-    return normal * per_channel(gain, x) + per_channel(shift, x)
-
-
-_STASHES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-
-
-@operator("GroupNormalization", stash_type=_STASHES)
-def group_normalization(
-    x: Node,
-    gain: Node,
-    shift: Node,
-    *,
-    op: Operation,
-    epsilon: float,
-    num_groups: int,
-    stash_type: int = 1,
-) -> Node:
-    is_right = x.ndim > 1 and num_groups > 0 and equal(x.shape[1] % num_groups, 0)
-    expect(is_right, f"cannot divide the channels of {x.type} into {num_groups} groups")
-    groups = G.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = G.standardize(groups, range(2, groups.ndim), epsilon)
-    y = G.reshape(y, x.shape) if op.opset >= 21 else y  # before that, each group has one gain
-    return G.reshape(y * per_channel(gain, y) + per_channel(shift, y), x.shape)
-
-
-@operator("LayerNormalization", is_typed=True, stash_type=(TensorProto.FLOAT,))
-def layer_normalization(
-    x: Node, gain: Node, shift: Node | None = None, *, axis: int, epsilon: float, stash_type: int
-) -> list[Node]:
-    dtype, x, axes = x.dtype, widened(x), range(axis_of(x, axis), x.ndim)
-    mean, inverse = G.mean(x, axes), 1 / G.sqrt(G.variance(x, axes) + epsilon)
-    y = (x - mean) * inverse * G.broadcast(widened(gain), x.shape)
-    y = y if shift is None else y + G.broadcast(widened(shift), x.shape)
-    return [G.cast(y, dtype), G.cast(mean, G.F32), G.cast(inverse, G.F32)]
-
-
-@operator("RMSNormalization", stash_type=_STASHES)
-def rms_normalization(x: Node, gain: Node, *, axis: int, epsilon: float, stash_type: int) -> Node:
-    normal = x * (1 / G.sqrt(G.mean(x * x, range(axis_of(x, axis), x.ndim)) + epsilon))
-    return G.cast(normal, gain.dtype) * G.broadcast(gain, x.shape)
-
-
-@operator("LpNormalization", p=(1, 2))
-def lp_normalization(x: Node, *, axis: int, p: int) -> Node:
-    norm = _REDUCTIONS[f"ReduceL{p}"](x, [axis_of(x, axis)])
-    return G.where(norm.equals(0), 0, x / norm)

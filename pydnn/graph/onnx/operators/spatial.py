@@ -9,8 +9,9 @@ from pydnn.graph import Node
 from pydnn.graph.node import volume
 from pydnn.graph.onnx.model import Operation
 from pydnn.graph.onnx.operators.indexing import element_offsets, flat
+from pydnn.graph.onnx.operators.norms import per_channel
 from pydnn.graph.onnx.operators.products import ACTIVATIONS, activated
-from pydnn.graph.onnx.operators.reductions import per_channel, place_of
+from pydnn.graph.onnx.operators.reductions import place_of
 from pydnn.graph.onnx.table import expect, operator
 from pydnn.graph.operators.reductions import identity
 
@@ -173,3 +174,10 @@ def average_pool(x: Node, *, op: Operation, ceil_mode: int = 0, count_include_pa
     ones = G.full((1, 1, *x.shape[2:]), 1, x.dtype)
     counted = _padded(_padded(ones, pads, int(bool(count_include_pad))), extra)
     return total / _pooled("sum", window.over(counted), x.ndim)
+
+
+@operator("LpPool", **WINDOW)
+def lp_pool(x: Node, *, op: Operation, p: int, ceil_mode: int = 0) -> Node:
+    window = Window.of(op, x)
+    pads = _joined(window.around(x), window.overhang(x)) if ceil_mode else window.around(x)
+    return G.power(_pooled("sum", window.over(_padded(G.power(abs(x), p), pads)), x.ndim), 1 / p)

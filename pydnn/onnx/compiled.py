@@ -1,0 +1,171 @@
+"""Operations that run as one native program, and the choice of a plan for each call."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import pydnn.graph as G
+from pydnn.core.dtypes import Array
+from pydnn.core.sizes import Dim, symbol
+from pydnn.graph.lower import Engine, Runner, Timing
+from pydnn.graph.onnx import Body, Interrupted, parameter, read
+from pydnn.graph.onnx.known import from_dims
+from pydnn.graph.onnx.tensors import HALVES, is_supported, literal
+
+Values: TypeAlias = Sequence[Any]
+"""Arrays. A sequence is a list of them, and an absent optional is None."""
+Call: TypeAlias = Callable[[Values], list[Any]]
+Engines: TypeAlias = Callable[[Callable[[Any], G.Graph]], Engine]
+
+_MOST_CALLS = 64
+_MOST_FREE_VALUES = 16
+_LARGEST_SYMBOL = 2**31 - 2
+_NO_TENSOR = np.empty(0, object)
+
+
+class _Input(NamedTuple):
+    """What a plan assumes of an input."""
+
+    shape: G.Shape
+    dtype: np.dtype[Any]
+    value: tuple[Dim, ...] | bytes | None = None
+
+    def node(self, name: str) -> G.Node | Array:
+        if not is_supported(self.dtype):
+            return np.empty(0, self.dtype)
+        if self.value is None:
+            return parameter(name, self.shape, self.dtype)
+        if isinstance(self.value, bytes):
+            return G.reshape(literal(np.frombuffer(self.value, self.dtype)), self.shape)
+        return G.cast(G.reshape(from_dims(self.value), self.shape), self.dtype)
+
+
+class Symbols:
+    """Decides which numbers a plan takes as symbols. Fixed sizes make faster code, so a number
+    stays fixed until it has been seen to change. Those that have always been equal share a symbol.
+    0 and 1 are never symbols, since they broadcast and squeeze as no other size does."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, int] = {}
+        self._changed: set[Hashable] = set()
+        self._groups: dict[Hashable, int] = {}
+
+    def of(self, numbers: Mapping[Hashable, int]) -> tuple[dict[Hashable, Dim], dict[str, int]]:
+        """What stands for each number, and the symbols' values."""
+        dims: dict[Hashable, Dim] = dict(numbers)
+        leaders: dict[tuple[int | None, int], int] = {}
+        values = {}
+        for index, (place, number) in enumerate(numbers.items()):
+            if not 1 < number <= _LARGEST_SYMBOL:
+                continue
+            if self._first.setdefault(place, number) != number:
+                self._changed.add(place)
+            leader = leaders.setdefault((self._groups.get(place), number), index)
+            self._groups[place] = leader
+            if place in self._changed:
+                dims[place], values[f"n{leader}"] = symbol(f"n{leader}"), number
+        return dims, values
+
+
+class Compiled:
+    """`check` sees the inputs whenever their types or shapes are new. Calls raise `Interrupted`
+    if the operations make no one graph."""
+
+    def __init__(self, body: Body, engines: Engines, check: Callable[[Values], None]) -> None:
+        self.body, self._engine, self._check = body, engines(self._graph), check
+        self._lock, self._symbols = threading.Lock(), Symbols()
+        self._deciding: tuple[int, ...] = ()
+        """The inputs whose values decide a shape or a branch."""
+        self._calls: dict[Hashable, Call] = {}
+        self._dtypes: dict[Hashable, list[np.dtype[Any]]] = {}
+        """Of the outputs, by those of the inputs."""
+
+    def __call__(self, values: Values) -> list[Any]:
+        # This is on the way of every frame.
+        try:
+            signature: list[Any] = [(x.shape, x.dtype) for x in values]
+            for index in self._deciding:
+                signature.append(values[index].tobytes())
+            call = self._calls[tuple(signature)]
+        except (KeyError, AttributeError):
+            call = self._new_call(values)
+        return call(values)
+
+    def profile(self, values: Values) -> list[Timing]:
+        with self._lock:
+            runner, arguments, _ = self._bound(_arrays(values))
+        return runner.profile(arguments(values))
+
+    def _new_call(self, values: Values) -> Call:
+        self._check(values)
+        arrays = _arrays(values)
+        with self._lock:
+            runner, arguments, dtypes = self._bound(arrays)
+            call: Call = runner if arguments is list else lambda values: runner(arguments(values))
+            if any(dtype in HALVES for dtype in dtypes):
+                call = _narrowing(call, dtypes)
+            signature: list[Any] = [(x.shape, x.dtype) for x in arrays]
+            signature += [arrays[index].tobytes() for index in self._deciding]
+            if len(self._calls) >= _MOST_CALLS:
+                del self._calls[next(iter(self._calls))]
+            self._calls[tuple(signature)] = call
+        return call
+
+    def _bound(self, arrays: Sequence[Array]) -> tuple[Runner, Call, list[np.dtype[Any]]]:
+        """A runner, what it takes of the values, and the types that the outputs should get."""
+        while True:
+            key, sizes = self._key(arrays)
+            try:
+                runner = self._engine.runner(sizes, key)
+                break
+            except Interrupted as interruption:
+                if not interruption.inputs:
+                    raise
+                self._calls = {}
+                self._deciding += tuple(map(self.body.inputs.index, interruption.inputs))
+        taken = [i for i, x in enumerate(key) if x.value is None and is_supported(x.dtype)]
+        halves = {index for index in taken if key[index].dtype in HALVES}
+        arguments: Call = list
+        if halves:
+            arguments = lambda xs: [xs[i].astype("f") if i in halves else xs[i] for i in taken]  # noqa: E731
+        elif len(taken) < len(key):
+            arguments = lambda xs: [xs[i] for i in taken]  # noqa: E731
+        return runner, arguments, self._dtypes[tuple(x.dtype for x in key)]
+
+    def _key(self, arrays: Sequence[Array]) -> tuple[tuple[_Input, ...], dict[str, int]]:
+        numbers: dict[Hashable, int] = {}
+        for index, x in enumerate(arrays):
+            if index not in self._deciding:
+                numbers |= {(index, "axis", axis): size for axis, size in enumerate(x.shape)}
+            elif x.dtype.kind == "i" and x.size <= _MOST_FREE_VALUES:
+                numbers |= {(index, "value", i): n for i, n in enumerate(x.ravel().tolist())}
+        dims, sizes = self._symbols.of(numbers)
+
+        def assumed(index: int, x: Array) -> _Input:
+            if index not in self._deciding:
+                return _Input(tuple(dims[index, "axis", axis] for axis in range(x.ndim)), x.dtype)
+            if (index, "value", 0) not in dims:
+                return _Input(x.shape, x.dtype, x.tobytes())
+            return _Input(x.shape, x.dtype, tuple(dims[index, "value", i] for i in range(x.size)))
+
+        return tuple(assumed(index, x) for index, x in enumerate(arrays)), sizes
+
+    def _graph(self, key: Sequence[_Input]) -> G.Graph:
+        inputs = {name: x.node(name) for name, x in zip(self.body.inputs, key, strict=True)}
+        graph, self._dtypes[tuple(x.dtype for x in key)] = read(self.body, inputs)
+        return graph
+
+
+def _arrays(values: Values) -> list[Array]:
+    return [x if isinstance(x, np.ndarray) else _NO_TENSOR for x in values]
+
+
+def _narrowing(call: Call, dtypes: Sequence[np.dtype[Any]]) -> Call:
+    def narrowed(values: Values) -> list[Any]:
+        outputs = call(values)
+        with np.errstate(over="ignore"):
+            return [y.astype(dtype, copy=False) for y, dtype in zip(outputs, dtypes, strict=True)]
+
+    return narrowed

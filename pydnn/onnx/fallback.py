@@ -1,0 +1,60 @@
+"""ONNX's reference evaluator, for the single nodes that `Backend` cannot run on pydnn."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from pydnn.core.errors import Unimplemented
+from pydnn.graph.onnx import Operation
+from pydnn.onnx.compiled import Call, Values
+
+_MISREAD = frozenset((
+    "BatchNormalization", "ConvTranspose", "GRU", "Hardmax", "If", "LogSoftmax", "Loop", "LRN",
+    "LSTM", "RNN", "Scan", "Softmax",
+))  # fmt: skip
+"""The evaluator gives wrong numbers for these, or for some of their versions or attributes."""
+
+
+class Fallback:
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def __call__(self, op: Operation, lacked: str) -> Call:
+        call = evaluator(op, lacked)
+        self.warn([lacked])
+        return call
+
+    def warn(self, lacked: Sequence[str]) -> None:
+        if lacked and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"ONNX's slow reference operators run what pydnn lacks: {', '.join(lacked)}",
+                stacklevel=4,
+            )
+
+
+def evaluator(op: Operation, lacked: str) -> Call:
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    if op.name in _MISREAD:
+        raise Unimplemented(f"pydnn lacks {lacked}")
+    # Given a bare node, the evaluator would assume the newest opset.
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (op.reads, op.outputs)
+    )
+    try:
+        graph = helper.make_graph([op.proto], op.op_type, inputs, outputs)
+        reference = ReferenceEvaluator(graph, dict(op.opsets))
+    except (NotImplementedError, RuntimeError) as error:
+        raise Unimplemented(f"pydnn lacks {lacked}, and so does ONNX's reference") from error
+
+    def call(values: Values) -> list[Any]:
+        results = iter(reference.run(None, dict(zip(op.reads, values, strict=True))))
+        given = [next(results) if name else None for name in op.outputs]
+        return [np.asarray(y) if isinstance(y, np.generic | int | float) else y for y in given]
+
+    return call

@@ -1,0 +1,169 @@
+"""Runs a body: as one native program if it can, and otherwise as several with NumPy between them.
+
+Where to divide is found by trying. If a graph cannot reach past an operation, the body is cut
+before it, so that what it needs becomes an input. If that is not enough, it runs in `host`.
+"""
+
+import copy
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pydnn.graph as G
+from pydnn.core.errors import Unimplemented
+from pydnn.graph.lower import Timing
+from pydnn.graph.onnx import Body, Interrupted, Operation
+from pydnn.graph.onnx.model import Constants, blaming
+from pydnn.graph.onnx.table import OPERATORS
+from pydnn.onnx import host
+from pydnn.onnx.compiled import Call, Compiled, Engines, Values
+
+
+def _refuse(op: Operation, lacked: str) -> Call:
+    raise Unimplemented(lacked)
+
+
+def _unchecked(values: Values) -> None:
+    pass
+
+
+class Tools(NamedTuple):
+    engines: Engines
+    fallback: Callable[[Operation, str], Call] = _refuse
+    """Runs an operation that pydnn lacks for the reason given, on the values that it reads."""
+
+
+class _Stage(NamedTuple):
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    call: Call
+    op: Operation | None = None
+    """The one that runs in NumPy."""
+
+
+class Program:
+    """It takes the body's inputs, and gives fresh outputs. Any number of threads may call it."""
+
+    def __init__(
+        self, body: Body, tools: Tools, check: Callable[[Values], None] = _unchecked
+    ) -> None:
+        self._body, self._tools, self._check = body, tools, check
+        self._lock = threading.Lock()
+        self._cuts: set[Operation] = set()
+        self._hosted: dict[Operation, Call] = {}
+        self._passed: set[str] = set()
+        """Values that stages pass on, though each could work them out from constants."""
+        self._compiled: dict[object, Compiled] = {}
+        self._arrays: dict[str, Any] = {}
+        made = {name for op in body.operations for name in op.outputs}
+        self._whole = Compiled(body, tools.engines, check) if made >= {*body.outputs} else None
+        self._stages = [] if self._whole else list(self._divided())
+
+    def __call__(self, values: Values) -> list[Any]:
+        while True:
+            whole, stages = self._whole, self._stages
+            try:
+                return whole(values) if whole else self._in_stages(stages, values, None)
+            except Interrupted as interruption:
+                with self._lock:
+                    if stages is self._stages and whole is self._whole:
+                        self._cut(interruption.op, interruption.lacked)
+
+    def profile(self, values: Values) -> list[Timing]:
+        self(values)
+        if self._whole:
+            return self._whole.profile(values)
+        timings: list[Timing] = []
+        self._in_stages(self._stages, values, timings)
+        return timings
+
+    def _in_stages(
+        self, stages: Sequence[_Stage], values: Values, timings: list[Timing] | None
+    ) -> list[Any]:
+        self._check(values)
+        known = dict(zip(self._body.inputs, values, strict=True))
+        for inputs, outputs, call, op in stages:
+            arguments = [known[x] if x in known else self._constant(x) for x in inputs]
+            start = time.perf_counter()
+            if op is None:
+                results = call(arguments)
+            else:
+                with blaming(f"{op.label}: it cannot run on these inputs"):
+                    results = call(arguments)
+            known.update(zip(outputs, results, strict=False))
+            if timings is not None and isinstance(call, Compiled):
+                timings += call.profile(arguments)
+            elif timings is not None and op is not None:
+                timings.append(Timing(op.name, (op.label,), False, time.perf_counter() - start))
+        outputs = self._body.outputs
+        with blaming("an operation gave too few outputs"):
+            return [copy.deepcopy(known[x] if x in known else self._constant(x)) for x in outputs]
+
+    def _constant(self, name: str) -> Any:
+        if name not in self._arrays:
+            self._arrays[name] = array_of(self._body.constants, name)
+        return self._arrays[name]
+
+    def _cut(self, op: Operation, lacked: str) -> None:
+        if not lacked and op not in self._cuts:
+            self._cuts.add(op)
+        elif host.has(op) and (op.function or not lacked or op.name in OPERATORS):
+            self._hosted[op] = host.call(op, self._nested)
+        elif not lacked and not self._passed.issuperset(op.reads):
+            self._passed.update(op.reads)
+        else:
+            reason = lacked or f"{op.label}: its shape depends on too much data"
+            self._hosted[op] = self._tools.fallback(op, reason)
+        self._stages = list(self._divided())
+        self._whole = None
+
+    def _nested(self, body: Body) -> tuple[Call, Sequence[str]]:
+        """A program for a body inside this one, and the values that it takes after its inputs."""
+        outer = self._body.constants
+        constants = {x: outer[x] for x in body.captured if x in outer} | dict(body.constants)
+        captured = [name for name in body.captured if name not in outer]
+        inner = Body((*body.inputs, *captured), body.outputs, constants, body.operations)
+        return Program(inner, self._tools), captured
+
+    def _divided(self) -> Iterator[_Stage]:
+        """What is made of constants alone belongs to each stage that needs it."""
+        body, special = self._body, self._cuts | self._hosted.keys()
+        varying, groups = {*body.inputs}, [list[Operation]()]
+        for op in body.operations:
+            if op in special or varying & {*op.reads} or self._passed & {*op.outputs}:
+                varying.update(op.outputs)
+                groups += [[]] if op in special else []
+                groups[-1].append(op)
+                groups += [[]] if op in self._hosted else []
+        known = [*body.inputs]
+        for index, group in enumerate(groups):
+            if group and (op := group[0]) in self._hosted:
+                yield from self._native(known, [x for x in op.reads if x not in body.constants])
+                yield _Stage(op.reads, op.outputs, self._hosted[op], op)
+                known += filter(None, op.outputs)
+            elif group:
+                later = {x for ops in groups[index + 1 :] for op in ops for x in op.reads}
+                later.update(body.outputs)
+                yield from self._native(
+                    known, [y for op in group for y in op.outputs if y in later]
+                )
+        yield from self._native(known, [y for y in body.outputs if y not in body.constants])
+
+    def _native(self, known: list[str], wanted: Sequence[str]) -> Iterator[_Stage]:
+        """The stage that adds what is wanted to what is known, if any is needed."""
+        if not (outputs := tuple(name for name in dict.fromkeys(wanted) if name not in known)):
+            return
+        operations = self._body.part(known, outputs).operations
+        reads = {name for op in operations for name in op.reads}
+        inputs = tuple(name for name in known if name in reads)
+        if (inputs, outputs) not in self._compiled:
+            part = self._body.part(inputs, outputs)
+            self._compiled[inputs, outputs] = Compiled(part, self._tools.engines, _unchecked)
+        yield _Stage(inputs, outputs, self._compiled[inputs, outputs])
+        known += outputs
+
+
+def array_of(constants: Constants, name: str) -> Any:
+    value = constants[name]
+    return G.evaluate(G.Graph((), (value,)), [])[0] if isinstance(value, G.Node) else value

@@ -1,0 +1,87 @@
+"""A model's programs, called with inputs by name. Sessions, streams and the backend share this."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy import ndarray
+
+from pydnn.core.errors import Error, InvalidArguments
+from pydnn.core.values import sequence, unknown
+from pydnn.graph.onnx import Model, Port
+from pydnn.onnx import feeds
+from pydnn.onnx.program import Program, Tools
+
+_MOST_OVERRIDES = 8
+
+
+class OutOfMemory(Error, MemoryError):
+    """A model's values do not fit in memory."""
+
+
+class Runnable:
+    """If it `is_strict`, inputs must have the types and shapes that the file declares."""
+
+    def __init__(self, model: Model, tools: Tools, is_strict: bool) -> None:
+        self.model = model
+        self.ports = {port.name: port for port in (*model.inputs, *model.overridable)}
+        self._names = tuple(port.name for port in model.inputs)
+        self._places = {port.name: index for index, port in enumerate(model.outputs)}
+        self._programs = functools.lru_cache(_MOST_OVERRIDES)(
+            functools.partial(_program, model, tools, is_strict)
+        )
+        self._usual = self._programs(model.inputs)
+
+    def run(self, given: Mapping[str, Any]) -> list[Any]:
+        # This is on the way of every frame. All that is unusual goes to `bound`.
+        program = self._usual
+        try:
+            values = [x for name in self._names if type(x := given[name]) is ndarray]
+            is_usual = len(values) == len(given) == len(self._names)
+        except (LookupError, TypeError):
+            is_usual = False
+        if not is_usual:
+            program, values = self.bound(given)
+        try:
+            return program(values)
+        except MemoryError as error:
+            raise OutOfMemory(f"the model's values do not fit in memory: {error}") from None
+
+    def bound(self, given: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        """The program for these inputs, and its arguments."""
+        if not isinstance(given, Mapping):
+            raise InvalidArguments(
+                f"inputs: expected a dict of {list(self._names)}, got {type(given).__name__}"
+            )
+        for name in given.keys() - self.ports.keys():
+            raise unknown("inputs", name, self.ports)
+        if missing := [name for name in self._names if name not in given]:
+            raise InvalidArguments(f"inputs: missing {', '.join(missing)}")
+        ports = tuple(port for name, port in self.ports.items() if name in given)
+        program = self._usual if len(ports) == len(self._names) else self._programs(ports)
+        return program, [feeds.as_value(port, given[port.name]) for port in ports]
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        """Of these outputs, among all."""
+        try:
+            if type(names) is list:
+                return [self._places[name] for name in names]
+        except (KeyError, TypeError):
+            pass
+        for name in sequence("output_names", names):
+            if not isinstance(name, str) or name not in self._places:
+                raise unknown("output_names", name, self._places)
+        return [self._places[name] for name in names]
+
+
+def _program(model: Model, tools: Tools, is_strict: bool, ports: tuple[Port, ...]) -> Program:
+    """A fed initializer is an input like any other."""
+    names = tuple(port.name for port in ports)
+    constants = {name: x for name, x in model.body.constants.items() if name not in names}
+    body = dataclasses.replace(model.body, inputs=names, constants=constants)
+    return (
+        Program(body, tools, functools.partial(feeds.check, ports))
+        if is_strict
+        else Program(body, tools)
+    )

@@ -1,0 +1,147 @@
+"""`InferenceSession`: ONNX Runtime's interface, on generated code."""
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from pydnn.core.attr import Attr
+from pydnn.core.dtypes import Array
+from pydnn.core.errors import InvalidArguments, Unimplemented
+from pydnn.core.values import integer, sequence
+from pydnn.graph.lower import Engine
+from pydnn.graph.onnx import Model, Port, load
+from pydnn.graph.onnx.model import Source, blaming
+from pydnn.graph.onnx.table import check, lack
+from pydnn.graph.onnx.tensors import is_supported
+from pydnn.onnx import feeds
+from pydnn.onnx.options import PROVIDER, ModelMetadata, NodeArg, SessionOptions
+from pydnn.onnx.profile import Profile
+from pydnn.onnx.program import Tools
+from pydnn.onnx.runnable import Runnable
+from pydnn.onnx.stream import Stream
+
+
+class InferenceSession:
+    """A whole ONNX model, from a path, bytes or a ModelProto. `fpmath` is `Attr`'s.
+
+    Code is generated at the first `run`. Any number of threads may call that at once.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        fpmath: str | None = None,
+    ) -> None:
+        self._options = SessionOptions() if sess_options is None else sess_options
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise InvalidArguments(
+                f"sess_options: expected SessionOptions, got {type(sess_options).__name__}"
+            )
+        threads = integer("intra_op_num_threads", self._options.intra_op_num_threads) or None
+        engines = functools.partial(Engine, threads=threads, fpmath=Attr(fpmath=fpmath).fpmath)
+        _warn_of_others(providers)
+        self._model = load(path_or_bytes)
+        refuse_what_is_lacked(self._model)
+        self._runnable = Runnable(self._model, Tools(engines), is_strict=True)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Array]:
+        """Fresh arrays for these outputs, or for all."""
+        if not output_names:
+            return self._runnable.run(input_feed)
+        places = self._runnable.places(output_names)
+        outputs = self._runnable.run(input_feed)
+        return [outputs[place] for place in places]
+
+    def stream(
+        self, feedback: Mapping[str, str], initial: Mapping[str, Any] | None = None
+    ) -> Stream:
+        """A stream that feeds outputs back as inputs: `feedback` maps the former to the latter.
+        An input of a fixed shape starts as zeros, unless `initial` has a value for it."""
+        return Stream(self._runnable, feedback, {} if initial is None else initial)
+
+    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        """The fused steps that `run` takes for these inputs, with their times. Print it."""
+        program, values = self._runnable.bound(input_feed)
+        return Profile(program.profile(values))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [*map(_node_arg, self._model.inputs)]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [*map(_node_arg, self._model.outputs)]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [*map(_node_arg, self._model.overridable)]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        words = self._model.metadata
+        names = "producer_name graph_name domain doc_string graph_doc_string model_version"
+        return ModelMetadata(*map(words.__getitem__, names.split()), dict(words["properties"]))
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+        _warn_of_others(providers)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def __str__(self) -> str:
+        model = self._model
+        counts = Counter(op.name for op in model.body.walk() if not op.function)
+        lines = [f"InferenceSession of {model.metadata['graph_name']}"]
+        for title, ports in (("input", model.inputs), ("output", model.outputs)):
+            lines += [f"  {title} {port.name}: {feeds.described(port)}" for port in ports]
+        operators = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        return "\n".join([*lines, f"  operators: {operators}"])
+
+
+def refuse_what_is_lacked(model: Model) -> None:
+    lacked = set()
+    with blaming("model: not a valid ONNX model"):
+        bodies = [model.body]
+        for op in model.body.walk():
+            check(op)
+            lacked.add(lack(op))
+            bodies += [op.function] if op.function else op.bodies
+    dtypes = [port.dtype for port in (*model.inputs, *model.outputs) if port.dtype is not None]
+    for body in bodies:
+        read = {*body.outputs, *(name for op in body.operations for name in op.reads)}
+        dtypes += [value.dtype for name, value in body.constants.items() if name in read]
+    lacked |= {f"the type {_type_name(dtype)}" for dtype in dtypes if not is_supported(dtype)}
+    if missing := sorted(filter(None, lacked)):
+        raise Unimplemented(
+            f"the model needs what pydnn lacks: {', '.join(missing)}. pydnn.onnx.Backend runs "
+            "standard operators that pydnn lacks on ONNX's slow reference."
+        )
+
+
+def _warn_of_others(providers: object) -> None:
+    entries = () if providers is None else sequence("providers", providers)
+    names = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
+    if others := [str(name) for name in names if name != PROVIDER]:
+        warnings.warn(f"pydnn runs on the CPU, and has no {' or '.join(others)}", stacklevel=3)
+
+
+def _type_name(dtype: Any) -> str:
+    name: str = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+    return name.lower()
+
+
+def _node_arg(port: Port) -> NodeArg:
+    kind = "" if port.dtype is None else f"tensor({_type_name(port.dtype)})"
+    return NodeArg(port.name, kind, list(port.shape or ()))
