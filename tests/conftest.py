@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pydnn.codegen.runtime import scratch
+
 ROOT = Path(__file__).parent.parent
 
 # ONNX Runtime reports usage unless told not to, before it is first imported.
@@ -17,6 +19,20 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_scratch():
+    """All programs share their scratch, so it may hold anything. In the tests it holds NaN."""
+    take = scratch.take
+
+    def poisoned(size):
+        (block := take(size)).bytes[:size] = 0xFF
+        return block
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scratch, "take", poisoned)
+        yield
 
 
 @pytest.fixture(scope="session")

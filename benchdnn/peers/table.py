@@ -43,7 +43,7 @@ def render(rows: Sequence[Row]) -> str:
     for label, row in zip(labels, rows, strict=True):
         times = [row.peers[who] * 1e3 if who in row.peers else None for who in peers]
         gflops = row.ops / row.seconds / 1e9
-        of_peak = f"{gflops / peak:.0%}{' (!)' * (gflops > peak)}"
+        of_peak = f"{gflops / peak:.0%}{' (!)' if gflops > peak else ''}"
         cells.append([label, *times, row.seconds * 1e3, row.speedup, gflops, of_peak])
     headers = [
         shared,

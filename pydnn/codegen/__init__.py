@@ -2,8 +2,8 @@
 
 From the bottom up:
 
-    isa         a kernel's geometry, and the processor it is compiled for
     locks       the one lock, and the order of all
+    isa         a kernel's geometry, and the processor it is compiled for
     dsl         a tracing language: running Python emits LLVM IR
     compile     kernels: traced functions that are compiled on first use, and cached
     runtime     programs of kernel calls, and the threads that run them

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pydnn.codegen.locks import exclusively
 from pydnn.core.values import unknown
 
 
@@ -91,6 +92,10 @@ def forced(geometry: Geometry) -> Iterator[Isa]:
 
 @functools.cache
 def host_target() -> Target:
+    return exclusively(_ask_llvm)
+
+
+def _ask_llvm() -> Target:
     import llvmlite.binding as llvm
 
     try:

@@ -2,7 +2,7 @@
 
     1. the import lock of a module of the user's, if pydnn is called while it loads
     2. the compiler's lock, here: for tracing, compiling, linking and starting workers
-    3. the import locks of llvmlite and of the standard library
+    3. the import locks of llvmlite and of the standard library, and the lock of `logging`
     4. llvmlite's own lock, for the length of one call into LLVM
 
 A fork takes the compiler's lock first, so a child never inherits 3 or 4 in another thread's hands.
@@ -12,6 +12,7 @@ holds one lock for all instances of a class, gives way to `pydnn.core.lazy`.
 """
 
 import contextvars
+import logging  # noqa: F401  # llvmlite will; and its fork handlers must be older than ours
 import os
 import threading
 from collections.abc import Callable

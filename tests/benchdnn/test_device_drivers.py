@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pydnn.codegen.runtime import NativeExecutor
+from pydnn.core.primitive import Executor
 from tests.support.command import assert_refused, benchdnn
 
 SMOKE_PROBLEMS = {"fixed": 38, "gates": 36, "sparse": 48, "wavegru": 3}
@@ -23,6 +24,7 @@ def plant(monkeypatch):
                 tensors[name].flat[index] += error
 
         monkeypatch.setattr(NativeExecutor, "run", faulty)
+        monkeypatch.setattr(NativeExecutor, "bind", Executor.bind)
 
     return planting
 

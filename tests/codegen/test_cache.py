@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from pydnn.codegen.compile import cache, compiler
+from pydnn.codegen.compile import Kernel, cache, compiler
 from pydnn.codegen.isa import current_isa
 from pydnn.codegen.runtime.peak import _multiply_adds
 from tests.support.targets import ISAS
@@ -34,17 +34,27 @@ def entries():
 
 def test_a_kernel_is_compiled_once_and_kept_private(compilations):
     assert [compilations(), compilations()] == [1, 1]
-    assert [stat.S_IMODE(p.stat().st_mode) for p in (cache.folder(), *entries())] == [0o700, 0o600]
+    modes = [stat.S_IMODE(p.stat().st_mode) for p in (cache.folder(), *entries())]
+    assert modes == [0o700, 0o600, 0o600]
 
 
-def test_the_key_holds_the_source_llvm_and_the_processor(compilations, monkeypatch):
-    compilations()
+def test_other_source_is_traced_again_but_the_same_ir_is_not_compiled(compilations, monkeypatch):
+    traces, trace = [], Kernel.trace
+    monkeypatch.setattr(Kernel, "trace", lambda self: traces.append(1) or trace(self))
+    assert [compilations(), compilations(), len(traces)] == [1, 1, 1]
     monkeypatch.setattr("pydnn.codegen.compile.kernels._source_digest", lambda home: "edited")
-    assert compilations() == 2
+    assert [compilations(), len(traces)] == [1, 2]
+    monkeypatch.setattr("pydnn.codegen.compile.kernels._source_digest", lambda home: "again")
+    monkeypatch.setattr("pydnn.codegen.runtime.peak._CHAINS", 3)
+    assert [compilations(), len(traces)] == [2, 3]
+
+
+def test_the_key_holds_llvm_and_the_processor(compilations, monkeypatch):
+    compilations()
     monkeypatch.setattr(compiler, "llvm_version", lambda: "newer")
-    assert compilations() == 3
+    assert compilations() == 2
     if current_isa().target.is_x86:
-        assert compilations(ISAS["skylake"]) == 4
+        assert compilations(ISAS["skylake"]) == 3
 
 
 @pytest.mark.parametrize(
@@ -54,8 +64,8 @@ def test_the_key_holds_the_source_llvm_and_the_processor(compilations, monkeypat
 )
 def test_a_damaged_entry_is_rebuilt(compilations, damage):
     compilations()
-    (entry,) = entries()
-    entry.write_bytes(damage(entry.read_bytes()))
+    for entry in entries():
+        entry.write_bytes(damage(entry.read_bytes()))
     assert [compilations(), compilations()] == [2, 2]
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import pydnn
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import I32
 from pydnn.codegen.isa import current_isa
@@ -20,17 +19,9 @@ def note_step(args, isa):
 @kernel
 def take_neighbour(args, isa):
     """Right only if the neighbour's last step is finished, and its next is not."""
-    rows, share, shares = args.pointer("rows", I32), args.integer("share"), args.integer("shares")
-    old, new = (rows + ((args.step + ahead) & 1) * shares for ahead in (0, 1))
-    new[share] = old[(share + 1) % shares] + 1
-
-
-@pytest.fixture
-def threads(request):
-    before = pydnn.get_num_threads()
-    pydnn.set_num_threads(request.param)
-    yield
-    pydnn.set_num_threads(before)
+    rows, task, tasks = args.pointer("rows", I32), args.integer("task"), args.integer("tasks")
+    old, new = (rows + ((args.step + ahead) & 1) * tasks for ahead in (0, 1))
+    new[task] = old[(task + 1) % tasks] + 1
 
 
 @pytest.mark.parametrize("backwards", [False, True])
@@ -56,15 +47,15 @@ def test_a_repeat_looks_ahead_up_to_the_limit():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9], indirect=True)
-@pytest.mark.parametrize("shares", [2, 7, 300])
-def test_each_share_runs_once_and_all_meet(threads, shares):
-    rows, log, steps = np.zeros((2, shares), "i"), np.zeros(1001, "i"), 1000
-    rows[0] = np.arange(shares) * 10_000
+@pytest.mark.parametrize("tasks", [2, 7, 300])
+def test_each_task_runs_once_and_all_meet(threads, tasks):
+    rows, log, steps = np.zeros((2, tasks), "i"), np.zeros(1001, "i"), 1000
+    rows[0] = np.arange(tasks) * 10_000
     want = np.roll(rows[0], -steps) + steps
 
     def program(at, planning):
         code = take_neighbour(current_isa())
-        calls = [[code(at, share=share, shares=shares)] for share in range(shares)]
+        calls = [[code(at, task=task, tasks=tasks)] for task in range(tasks)]
         return [Repeat([Parallel(calls), note_step(current_isa())(at)], steps)]
 
     run(program, rows=rows, log=log)

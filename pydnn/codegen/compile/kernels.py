@@ -21,7 +21,7 @@ import inspect
 import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec
 
 from pydnn.codegen.compile import cache, compiler
 from pydnn.codegen.compile.structure import structure
@@ -53,13 +53,20 @@ class _Loaded(NamedTuple):
 class Kernel:
     """One specialization of a traced module. `emit(name, isa, ...)` defines the function `name`."""
 
+    _loaded: _Loaded | None = None
+    # Unloading calls LLVM, so it waits for the compiler's lock. A collection happens anywhere.
+    _to_unload: ClassVar[list[_Loaded]] = []
+
     def __init__(
         self, emit: Callable[..., Arguments | None], isa: Isa, spec: tuple[Any, ...]
     ) -> None:
         self._emit, self.isa, self.spec = emit, isa, spec
         self.name = f"{emit.__name__.strip('<>')}_{isa.name}"
         self._spec_digest = structure(spec)
-        self._loaded: _Loaded | None = None
+
+    def __del__(self) -> None:
+        if self._loaded:
+            self._to_unload.append(self._loaded)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self._identity() == other._identity()
@@ -107,6 +114,7 @@ class Kernel:
         return self._emit, self.isa, self._spec_digest
 
     def _link(self) -> _Loaded:
+        self._to_unload.clear()
         if self._loaded is None:
             code, parameters = self._compiled()
             self._loaded = _Loaded(compiler.link(code, [self.name]), parameters)
