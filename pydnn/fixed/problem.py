@@ -82,7 +82,8 @@ class Parameters:
             if (reach := np.maximum(most, -1 - least)).max() >= 2**31:
                 raise SumOverflow(
                     f"{name}: expected sums that fit 32 bits, but row {reach.argmax()} can reach "
-                    f"{reach.max()}; lower {bits}, or the bias shift sb = {self.formats.sb}"
+                    f"{reach.max()}, above {2**31 - 1}; "
+                    f"lower {bits}, or the bias shift sb = {self.formats.sb}"
                 )
 
 

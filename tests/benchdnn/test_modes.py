@@ -11,6 +11,7 @@ from benchdnn.drivers.rnn.case import ForwardCase
 from benchdnn.script import Script
 from pydnn.core.primitive import Primitive
 from tests.support.command import COMMAND, benchdnn, in_a_child
+from tests.support.platforms import posix_only
 
 
 @pytest.fixture
@@ -139,6 +140,7 @@ def test_a_job_that_dies_fails_its_own_problem_only():
     assert [r.status for _, r in results] == ["LISTED"] * 5 + ["FAILED"] + ["LISTED"] * 34
 
 
+@posix_only
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_interrupt_ends_quietly(count):
     command = [
@@ -155,6 +157,7 @@ def test_an_interrupt_ends_quietly(count):
         assert (child.communicate(timeout=60)[1], child.returncode) == (b"", 130)
 
 
+@posix_only
 def test_jobs_end_when_the_command_is_killed():
     command = [*COMMAND, "--rnn", "--jobs=2", "--mode=L", "--repeats-per-prb=999999", "sic4"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:

@@ -109,6 +109,15 @@ def test_sums_at_the_edge_of_32_bits():
         Cell(kind, np.hstack([w, w[:, :1]]), u, b, formats)
 
 
+def test_the_simple_cell_takes_as_many_channels_as_32_bits_hold():
+    rng, most = np.random.default_rng(3), 2**31 // 128**2 - 1
+    kind, w, u, b, formats = cell_arguments(rng, "simple", most, 2, dx=7, dw=7, db=14)
+    w[:], b[:] = -128, 0
+    assert_agree(rng, (kind, w, u, b, formats), np.full((2, 1, most), -128, np.int8))
+    with pytest.raises(pydnn.InvalidArguments, match=r"w: .* above 2147483647"):
+        Cell(kind, np.hstack([w, w[:, :1]]), u, b, formats)
+
+
 @kinds
 @pytest.mark.parametrize("name", ["sse2", "neon", "zen5"])
 def test_compiles_for_other_machines_without_a_library(kind, name):

@@ -1,7 +1,6 @@
 """Graphs on generated code, beside their meaning in NumPy."""
 
 import numpy as np
-from tests.support.guarded import guarded
 
 import pydnn.graph as G
 from pydnn.codegen.isa import current_isa
@@ -11,6 +10,7 @@ from pydnn.graph.lower import Engine
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.program import arguments_for, steps_of
 from pydnn.graph.passes import prepared
+from tests.support.guarded import guarded
 
 
 def weights(*shape, seed=0):
