@@ -1,12 +1,12 @@
 """A cell: all of a scan that holds for every T and MB."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from pydnn.core.dtypes import DataType
+from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim
 from pydnn.graph import Node, Step
 
@@ -25,27 +25,34 @@ class Cell:
     reverse: bool = False
     with_lengths: bool = False
 
-    @functools.cached_property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @lazy
+    def _hash(self) -> int:
+        return hash((self.step, self.outputs, self.reverse, self.with_lengths))
+
+    @lazy
     def parameters(self) -> Mapping[str, Node]:
         return {name_of(x): x for x in self.step.graph.inputs}
 
-    @functools.cached_property
+    @lazy
     def results(self) -> Mapping[str, Node]:
         """By the names of their tensors: the outputs, and then `dst_<state>`."""
         finals = [f"dst_{name_of(x)}" for x in self.step.states]
         nodes = (*self.step.outputs, *self.step.next_states)
         return dict(zip((*self.outputs, *finals), nodes, strict=True))
 
-    @functools.cached_property
+    @lazy
     def differentiable(self) -> tuple[str, ...]:
         return tuple(name for name, x in self.parameters.items() if x.dtype.kind == "f")
 
-    @functools.cached_property
+    @lazy
     def dtype(self) -> DataType:
         """Of every float."""
         return DataType.of("dtype", self.parameters[self.differentiable[0]].dtype)
 
-    @functools.cached_property
+    @lazy
     def _forms(self) -> Mapping[str, tuple[int, tuple[Dim, ...], DataType]]:
         """How many of MB and T lead each tensor's shape, the rest of that, and its type."""
         sequences = {*map(name_of, self.step.inputs), *self.outputs}

@@ -1,13 +1,17 @@
 """The scan's primitive descriptors: the choice of implementation, and the queries."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import cast
 
 from pydnn.core.attr import Attr, as_attr
 from pydnn.core.errors import InvalidArguments, Unimplemented
+from pydnn.core.lazy import Keyed
 from pydnn.core.primitive import PrimitiveDesc, choose
 from pydnn.core.prop import Prop
+from pydnn.core.signature import Signature
+from pydnn.core.sizes import symbol
 from pydnn.core.values import flag, unknown
 from pydnn.scan.cell import Cell
 from pydnn.scan.desc import ScanDesc
@@ -22,7 +26,6 @@ _DRIVER_PROPS = dict(zip(Prop, ("FWD_I", "FWD_D", "BWD_DW"), strict=True))
 class ScanPrimitiveDesc(PrimitiveDesc[ScanProblem]):
     """What `scan_fwd_pd` and `scan_bwd_pd` return."""
 
-    _optional_tensors = ("lengths", "workspace")
     _implementation: ScanImplementation
 
     def __init__(
@@ -35,7 +38,9 @@ class ScanPrimitiveDesc(PrimitiveDesc[ScanProblem]):
     ) -> None:
         self._desc, self._attr, self._ws_size = desc, attr, ws_size
         self._pass = implementation.problem.pass_
-        super().__init__(implementation, self._pass.slots(desc.T, desc.MB, ws_size, accumulates))
+        key = self._pass, implementation.variant
+        signature = _signature(Keyed(key, implementation), accumulates)
+        super().__init__(implementation, signature.at(desc.T, desc.MB, ws_size))
 
     @property
     def desc(self) -> ScanDesc:
@@ -85,6 +90,14 @@ class ScanPrimitiveDesc(PrimitiveDesc[ScanProblem]):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n\n{self._implementation.schedule()}"
+
+
+@functools.lru_cache(256)
+def _signature(keyed: Keyed[ScanImplementation], accumulates: bool) -> Signature:
+    """For all sizes."""
+    T, MB, workspace = map(symbol, names := ("T", "N", "workspace"))
+    slots = keyed.value.problem.pass_.slots(T, MB, workspace, accumulates)
+    return Signature(keyed.value.laid_out(slots), ("lengths", "workspace"), names)
 
 
 def scan_fwd_pd(

@@ -5,7 +5,6 @@ their distance, the drift, widens the bounds. A wrong graph or derivative is the
 widens nothing.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ import numpy as np
 
 import pydnn.graph as G
 from pydnn.core.dtypes import Array, DataType
+from pydnn.core.lazy import lazy
 from pydnn.graph.graph import in_order
 from pydnn.scan.cell import Cell
 from pydnn.scan.desc import ScanDesc, desc_of
@@ -90,7 +90,7 @@ class ScanOracle:
     def _bound(self, depth: int, size: float, drift: float) -> float:
         return tolerance(self._desc.dtype, depth, size) + _DRIFTS * drift * self._precision
 
-    @functools.cached_property
+    @lazy
     def _gradients(self) -> dict[str, tuple[Array, float, float]]:
         """Each in f64, with the size of its terms and its drift."""
         narrow, wide = (self._run(self._desc.cell, each, self.seeds) for each in "fd")

@@ -12,13 +12,13 @@ from pydnn.graph.tracing.values import Value, converted
 class Variable:
     """What one array or tensor of the step holds."""
 
-    __slots__ = ("_region", "_seen", "_value", "_writes", "is_argument")
+    __slots__ = ("_region", "_seen", "_writes", "is_argument", "value")
 
     def __init__(
         self, value: Value, base: "Variable | None" = None, is_argument: bool = False
     ) -> None:
         """`base` is what this is a view of."""
-        self._value, self._region = value, value.node
+        self.value, self._region = value, value.node
         self._writes: list[Node] = base._writes if base else []
         """The regions that were written, shared by all views of one memory."""
         self._seen = len(self._writes)
@@ -32,24 +32,24 @@ class Variable:
                     "write a = a + b there, in place of a += b"
                 )
             self._seen = len(self._writes)
-        return self._value
+        return self.value
 
     def write(self, new: Value) -> None:
         if self.is_argument:
             raise Refusal("the step writes into its argument; write a = a + b in place of a += b")
-        old = self._value
+        old = self.value
         if new.shape != old.shape or (new.dtype != old.dtype and old.dtype.kind != "f"):
             raise Refusal(
                 f"a {new.dtype}{list(new.shape)} result does not fit into "
                 f"{old.dtype}{list(old.shape)}; write a = a + b in place of a += b"
             )
-        self._value = converted(new, old.dtype)
+        self.value = converted(new, old.dtype)
         self._writes.append(self._region)
         self._seen = len(self._writes)
 
     def assign(self, key: object, new: Value) -> None:
         """`x[key] = new`. In `x[key] += y`, that comes after a write into the view `x[key]`."""
-        if self._writes[self._seen :] == [shapes.index(self._value, key).node]:
+        if self._writes[self._seen :] == [shapes.index(self.value, key).node]:
             self._seen += 1
         self.write(shapes.assigned(self.read(), key, new))
 

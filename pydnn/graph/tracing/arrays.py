@@ -49,8 +49,9 @@ class RowCount(NDArrayOperatorsMixin):
 class Recorder:
     """One run of a step on stand-ins."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch, self.rows = batch, RowCount(self)
+    def __init__(self, batch: Batch, count: int) -> None:
+        """`count` is what `len` says of the rows."""
+        self.batch, self.rows, self._count = batch, RowCount(self), count
         self.refusal: Refusal | None = None
         """The first, in case the step or a library catches it and carries on."""
         self.count_taken_at: str | None = None
@@ -62,7 +63,7 @@ class Recorder:
 
     def plain_count(self) -> int:
         self.count_taken_at = self.count_taken_at or current_place()
-        return self.batch.counts[0]
+        return self._count
 
     def operand(self, x: Any, takes_arrays: bool = True) -> Any:
         """An argument as the functions on values take it."""

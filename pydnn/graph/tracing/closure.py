@@ -2,12 +2,22 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
 import operator
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
-from types import CellType, CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -15,7 +25,8 @@ import numpy as np
 from pydnn.graph.tracing.refusal import is_library, place_of_function
 
 # This runs on every call from PyTorch, so it must not wander through a data set.
-_DEPTH, _WIDTH = 6, 64
+_DEPTH, _WIDTH, _MOST_HOLDERS = 6, 64, 200
+_ITERATORS = {type(iter(each)) for each in ([], (), range(0))}
 _ATOMS = {int, float, bool, str, bytes, type(None)}
 
 Reader = Callable[[Any], list[Any]]
@@ -57,9 +68,17 @@ def _of_function(function: FunctionType) -> list[Any]:
 
 @functools.lru_cache(1024)
 def reader_of(kind: type) -> Reader | None:
-    """None for what is not looked into: arrays, and the objects of libraries."""
+    """None for what is not looked into, such as the objects of libraries."""
     if issubclass(kind, list | tuple | dict | set | deque):
         return _of_collection
+    if kind is np.ndarray:
+        return lambda array: [array.tobytes()] if array.size <= _WIDTH else []
+    if kind is GeneratorType:
+        return lambda generator: [*inspect.getgeneratorlocals(generator).values()]
+    if kind is itertools.count:
+        return lambda counter: [repr(counter)]
+    if kind in _ITERATORS:
+        return lambda iterator: [operator.length_hint(iterator)]
     if kind is FunctionType:
         return _of_function
     if kind is MethodType:
@@ -101,7 +120,7 @@ class Closure:
                 seen.add(id(each))
                 if (bits := _generator_of(kind)) is not None:
                     generators.append(bits(each))
-                elif (read := readers(kind)) is not None:
+                elif len(self._held) < _MOST_HOLDERS and (read := readers(kind)) is not None:
                     self._held.append((read, each, contents := read(each)))
                     found += contents
             level = found

@@ -43,7 +43,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         return x.on(G.reshape(x.node, x.prefix + filled))
     before, after = _count(x.shape[: x.axis]), _count(x.shape[x.axis + 1 :])
     for axis, size in enumerate(shape):
-        if size in (G.ROWS, -1, *x.batch.counts):
+        if size in (G.ROWS, -1) or size in x.batch.counts:
             left, right = _filled(shape[:axis], before), _filled(shape[axis + 1 :], after)
             if left is not None and right is not None:
                 return Value(G.reshape(x.node, (G.ROWS, *left, *right)), axis, x.batch)

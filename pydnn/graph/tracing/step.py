@@ -41,7 +41,7 @@ def trace(
     real = next(x.dtype for x in parameters.graph.inputs if x.dtype.kind == "f")
 
     def run(seen: int) -> tuple[dict[str, Node], Recorder]:
-        recorder = Recorder(Batch(real, (seen, count), _alike_in_all_rows))
+        recorder = Recorder(Batch(real, (seen, count), _alike_in_all_rows), seen)
         return _results(function, parameters, recorder), recorder
 
     closure = Closure(function)

@@ -5,7 +5,7 @@ in the author's order.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,7 +26,7 @@ class Batch:
 
     real: np.dtype[Any]
     """The type of every float."""
-    counts: tuple[int, ...]
+    counts: Container[object]
     """The plain integers that may stand for the number of rows."""
     as_rows: Callable[["Value", int], Node]
     """For a value of no row, whose axis meets the rows: its node as one that belongs to rows."""

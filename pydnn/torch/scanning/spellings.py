@@ -1,0 +1,348 @@
+"""PyTorch's tensor functions on traced values, with PyTorch's signatures.
+
+Each call has first been made on real tensors, so its arguments are known to be valid.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+import pydnn.graph as G
+from pydnn.graph import Node
+from pydnn.graph.tracing import products, shapes, values
+from pydnn.graph.tracing.refusal import Refusal
+from pydnn.graph.tracing.values import Operand, Value, call, elementwise, reduced
+
+Table = dict[str, Callable[..., Any]]
+Axes = int | Sequence[int] | None
+
+
+def _listed(items: Sequence[Any]) -> list[Any]:
+    """Both `f(2, 3)` and `f((2, 3))`."""
+    return [*items[0]] if len(items) == 1 and isinstance(items[0], Sequence) else [*items]
+
+
+def _named(name: str) -> Callable[..., Value]:
+    return lambda input, other=None: call(name, *([input] if other is None else [input, other]))
+
+
+def _reflected(name: str) -> Callable[..., Value]:
+    return lambda input, other: call(name, other, input)
+
+
+def _scaled(x: Operand, factor: float) -> Operand:
+    return x if factor == 1 else call("multiply", x, factor) if isinstance(x, Value) else x * factor
+
+
+def _add(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
+    return call("add", input, _scaled(other, alpha))
+
+
+def _sub(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
+    return call("subtract", input, _scaled(other, alpha))
+
+
+def _pow(input: Operand, exponent: Operand) -> Value:
+    if not isinstance(input, Value) or input.dtype.kind == "f":
+        return call("power", input, exponent)
+    raise Refusal("a power of integers cannot be compiled; convert them with .float()")
+
+
+def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+    return values.clip(input, min, max)
+
+
+def _lerp(input: Operand, end: Operand, weight: Operand) -> Value:
+    return elementwise(lambda a, b, w: a + w * (b - a), input, end, weight)
+
+
+def _addcmul(input: Value, tensor1: Value, tensor2: Value, *, value: float = 1) -> Value:
+    return elementwise(lambda a, b, c, v: a + v * b * c, input, tensor1, tensor2, value)
+
+
+def _addcdiv(input: Value, tensor1: Value, tensor2: Value, *, value: float = 1) -> Value:
+    return elementwise(lambda a, b, c, v: a + v * b / c, input, tensor1, tensor2, value)
+
+
+ARITHMETIC: Table = {
+    "add __add__ __radd__": _add,
+    "sub subtract __sub__": _sub,
+    "rsub __rsub__": _reflected("subtract"),
+    "mul multiply __mul__ __rmul__": _named("multiply"),
+    "div divide true_divide __truediv__": _named("divide"),
+    "__rtruediv__ __rdiv__": _reflected("divide"),
+    "lt less __lt__": _named("less"),
+    "le less_equal __le__": _named("less_equal"),
+    "gt greater __gt__": _named("greater"),
+    "ge greater_equal __ge__": _named("greater_equal"),
+    "eq __eq__": _named("equal"),
+    "ne not_equal __ne__": _named("not_equal"),
+    "clamp clip": _clamp,
+    "clamp_min": lambda input, min: _clamp(input, min),
+    "clamp_max": lambda input, max: _clamp(input, None, max),
+    "where": lambda condition, input, other: values.where(condition, input, other),
+    "masked_fill": lambda input, mask, value: values.where(mask, value, input),
+    "lerp": _lerp,
+    "addcmul": _addcmul,
+    "addcdiv": _addcdiv,
+    "pow __pow__": _pow,
+    "__rpow__": _reflected("power"),
+}
+"""By the names of functions and methods. To these, a number and a scalar weight are the same."""
+
+_AS_IN_NUMPY = (
+    "exp expm1 log log1p tanh sinh cosh sin cos sqrt square reciprocal sign erf expit maximum "
+    "minimum logaddexp isnan logical_and logical_or logical_xor logical_not"
+)
+
+
+def _axes(dim: Axes) -> Axes:
+    """To PyTorch, no axes means all."""
+    return None if dim == () else dim
+
+
+def _reduction(function: Callable[[Node, list[int]], Node]) -> Callable[..., Value]:
+    def reduce(input: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+        return reduced(function, input, _axes(dim), keepdim)
+
+    return reduce
+
+
+def _repeating(op: str) -> Callable[..., Value]:
+    def reduce(input: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+        return reduced(functools.partial(G.reduce, op), input, _axes(dim), keepdim, is_real=False)
+
+    return reduce
+
+
+def _var(
+    input: Value,
+    dim: Axes = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: int | None = None,
+) -> Value:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    lost = int(unbiased) if correction is None else correction
+    return reduced(lambda x, axes: G.variance(x, axes, lost), input, _axes(dim), keepdim)
+
+
+def _vector_norm(x: Value, ord: Any = 2, dim: Axes = None, keepdim: bool = False) -> Value:
+    return reduced(functools.partial(values.norm, order=ord), x, _axes(dim), keepdim)
+
+
+def _norm(
+    input: Value,
+    p: Any = "fro",
+    dim: Axes = None,
+    keepdim: bool = False,
+    out: None = None,
+    dtype: None = None,
+) -> Value:
+    return _vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim)
+
+
+def _matrix_or_vector_norm(
+    input: Value, ord: Any = None, dim: Axes = None, keepdim: bool = False
+) -> Value:
+    if ord not in (None, "fro") and len(values.checked_axes(dim, input.ndim)) > 1:
+        raise Refusal(f"a matrix norm of order {ord} cannot be compiled; leave `ord` out")
+    return _norm(input, ord, dim, keepdim)
+
+
+def _log_sum_exp(x: Node, axes: list[int]) -> Node:
+    peak = G.detach(G.reduce("max", x, axes))
+    peak = G.where(abs(peak).equals(math.inf), 0, peak)
+    return G.log(G.reduce("sum", G.exp(x - peak), axes)) + peak
+
+
+def _extreme(op: str) -> Callable[..., Any]:
+    """Along an axis, the first of equal values has the index, and all of the gradient."""
+
+    def places(x: Node, axes: list[int]) -> tuple[Node, Node]:
+        shape = [int(size) if axis in axes else 1 for axis, size in enumerate(x.shape)]
+        every = G.constant(np.arange(max(shape)).reshape(shape), x.dtype)
+        is_found = x.equals(G.reduce(op, x, axes)) | ~x.equals(x)
+        return every, G.reduce("min", G.where(is_found, every, max(shape)), axes)
+
+    def value(x: Node, axes: list[int]) -> Node:
+        every, first = places(x, axes)
+        return G.reduce("sum", G.where(every.equals(first), x, 0), axes)
+
+    def extreme(input: Value, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Value):
+            return call(f"{op}imum", input, dim)
+        if dim is None:
+            return _repeating(op)(input)
+        index = reduced(lambda x, axes: places(x, axes)[1], input, dim, keepdim)
+        return [reduced(value, input, dim, keepdim), index]
+
+    return extreme
+
+
+def _einsum(equation: str, *operands: Any) -> Value:
+    return products.einsum(equation, *_listed(operands))
+
+
+def _addmm(input: Value, mat1: Value, mat2: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    product = _scaled(products.matmul(mat1, mat2), alpha)
+    return call("add", product, _scaled(input, beta) if beta else 0)
+
+
+def _like(number: float) -> Callable[..., Value]:
+    def like(input: Value, **options: Any) -> Value:
+        return _full_like(input, number, **options)
+
+    return like
+
+
+def _full_like(input: Value, fill_value: float, *, dtype: Any = None, device: Any = None) -> Value:
+    return values.filled_like(
+        input, fill_value, input.dtype if dtype is None else numpy_type(dtype)
+    )
+
+
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype not in (torch.float32, torch.float64, torch.bool, torch.int32, torch.int64):
+        raise Refusal(f"{dtype} values cannot be compiled; use float32, bool, int32 or int64")
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+COMPUTING: Table = {
+    **ARITHMETIC,
+    **{name: _named(name) for name in _AS_IN_NUMPY.split()},
+    "sigmoid": _named("expit"),
+    "neg negative __neg__": _named("negative"),
+    "abs absolute __abs__": _named("absolute"),
+    "rsqrt": lambda input: elementwise(lambda x: 1 / G.sqrt(x), input),
+    "bitwise_and __and__ __rand__": _named("bitwise_and"),
+    "bitwise_or __or__ __ror__": _named("bitwise_or"),
+    "bitwise_xor __xor__ __rxor__": _named("bitwise_xor"),
+    "bitwise_not __invert__": _named("invert"),
+    "sum": _repeating("sum"),
+    "amax": _repeating("max"),
+    "amin": _repeating("min"),
+    "any": _repeating("max"),
+    "all": _repeating("min"),
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "mean": _reduction(G.mean),
+    "logsumexp": _reduction(_log_sum_exp),
+    "var": _var,
+    "std": lambda *args, **options: elementwise(G.root, _var(*args, **options)),
+    "norm": _norm,
+    "linalg.norm": _matrix_or_vector_norm,
+    "vector_norm": _vector_norm,
+    "matmul mm bmm mv dot __matmul__": lambda input, other: products.matmul(input, other),
+    "__rmatmul__": lambda input, other: products.matmul(other, input),
+    "outer": lambda input, vec2: products.einsum("i,j->ij", input, vec2),
+    "einsum": _einsum,
+    "addmm baddbmm": _addmm,
+    "cat concat concatenate": lambda tensors, dim=0: shapes.concatenate(tensors, dim),
+    "hstack": lambda tensors: shapes.concatenate(tensors, min(tensors[0].ndim - 1, 1)),
+    "stack": lambda tensors, dim=0: shapes.stack(tensors, dim),
+    "zeros_like": _like(0),
+    "ones_like": _like(1),
+    "full_like": _full_like,
+    "clone": lambda input, memory_format=None: input,
+    "flip": lambda input, *dims, **named: _flip(input, _listed([*dims, *named.values()])),
+    "repeat": lambda input, *repeats: _repeat(input, _listed(repeats)),
+}
+
+
+def _flip(x: Value, axes: Iterable[int]) -> Value:
+    for axis in axes:
+        x = shapes.narrow(x, axis, slice(None, None, -1))
+    return x
+
+
+def _repeat(x: Value, counts: list[int]) -> Value:
+    x = shapes.expand_dims(x, range(len(counts) - x.ndim))
+    for axis, count in enumerate(counts):
+        x = x if count == 1 else shapes.concatenate([x] * count, axis)
+    return x
+
+
+def _split(tensor: Value, split_size_or_sections: Any, dim: int = 0) -> list[Value]:
+    if isinstance(size := split_size_or_sections, int):
+        return shapes.split(
+            tensor, range(size, shapes.size_along(tensor, dim, "splitting"), size), dim
+        )
+    return shapes.split(tensor, accumulate(size[:-1]), dim)
+
+
+def _chunk(input: Value, chunks: int, dim: int = 0) -> list[Value]:
+    return _split(input, -(-shapes.size_along(input, dim, "splitting") // chunks), dim)
+
+
+def _narrow(input: Value, dim: int, start: int, length: int) -> Value:
+    return shapes.narrow(input, dim, slice(start, start + length or None if length else start))
+
+
+def _flatten(input: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    first, last = (values.checked_axis(axis, input.ndim) for axis in (start_dim, end_dim))
+    return shapes.reshape(input, [*input.shape[:first], -1, *input.shape[last + 1 :]])
+
+
+def _unflatten(input: Value, dim: int, sizes: Sequence[int]) -> Value:
+    axis = values.checked_axis(dim, input.ndim)
+    return shapes.reshape(input, [*input.shape[:axis], *sizes, *input.shape[axis + 1 :]])
+
+
+def _squeeze(input: Value, dim: Axes = None) -> Value:
+    axes = values.checked_axes(dim, input.ndim)
+    if input.axis in axes and 1 in input.batch.counts:
+        raise Refusal("this squeeze removes the one row of the batch; name the axis to remove")
+    return shapes.squeeze(input, [axis for axis in axes if input.shape[axis] == 1])
+
+
+def _expand(input: Value, *sizes: Any) -> Value:
+    listed = _listed(sizes)
+    old = [*[1] * (len(listed) - input.ndim), *input.shape]
+    return shapes.broadcast_to(
+        input, [a if b == -1 else b for a, b in zip(old, listed, strict=True)]
+    )
+
+
+def _converted(input: Value, *args: object, **options: object) -> Value:
+    """The result then gets the type that PyTorch gave it."""
+    return input
+
+
+VIEWS: Table = {
+    "reshape view": lambda input, *sizes, shape=None: shapes.reshape(
+        input, shape or _listed(sizes)
+    ),
+    "reshape_as view_as": lambda input, other: shapes.reshape(input, other.shape),
+    "flatten": _flatten,
+    "unflatten": _unflatten,
+    "unsqueeze": lambda input, dim: shapes.expand_dims(input, dim),
+    "squeeze": _squeeze,
+    "expand broadcast_to": _expand,
+    "expand_as": lambda input, other: shapes.broadcast_to(input, other.shape),
+    "transpose swapaxes swapdims": lambda input, dim0, dim1: shapes.swap_axes(input, dim0, dim1),
+    "permute": lambda input, *axes, dims=None: shapes.transpose(input, dims or _listed(axes)),
+    "movedim moveaxis": lambda input, source, destination: shapes.move_axes(
+        input, source, destination
+    ),
+    "t T": lambda input: shapes.transpose(input, range(input.ndim)[::-1]),
+    "mT": lambda input: shapes.swap_axes(input, -1, -2),
+    "split split_with_sizes": _split,
+    "chunk": _chunk,
+    "unbind": lambda input, dim=0: shapes.unstack(input, dim),
+    "narrow": _narrow,
+    "select": lambda input, dim, index: shapes.index(
+        input, (*[slice(None)] * (dim % input.ndim), index)
+    ),
+    "__getitem__": shapes.index,
+    "detach data": lambda input: input.on(G.detach(input.node)),
+    "to type_as float double bool int long cpu contiguous positive __pos__": _converted,
+}
+"""Their results may share the memory of their first argument."""

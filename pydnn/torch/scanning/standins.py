@@ -1,0 +1,108 @@
+"""The stand-in for a tensor. It has no data, and tells its recorder what is done to it."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from pydnn.graph.tracing.aliasing import Variable
+from pydnn.graph.tracing.refusal import Refusal
+from pydnn.graph.tracing.values import Value
+
+LEFT_OVER = "this tensor is left over from tracing a step; put it in the state or the outputs"
+
+# Code that PyTorch does not let us see, such as TorchScript, then fails or gives a meta tensor.
+_NOTHING = torch.empty((), device="meta")
+_CPU = torch.device("cpu")
+
+
+class Listener(Protocol):
+    rows: int
+
+    def record(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any: ...
+
+
+def _shortcut(function: Callable[..., Any]) -> Any:
+    """Arithmetic is most of a step, and PyTorch's dispatch would double its cost."""
+
+    def method(self: "StandIn", other: object) -> Any:
+        if type(other) in (StandIn, float, int):
+            return self.recorder.record(function, (self, other), {})
+        return function(self, other)
+
+    return method
+
+
+def _factory(name: str) -> Any:
+    return lambda self, *args, **options: getattr(torch.empty(0, dtype=self.dtype), name)(
+        *args, **options
+    )
+
+
+def sizes_of(value: Value, rows: int) -> torch.Size:
+    return torch.Size([size if type(size) is int else rows for size in value.shape])
+
+
+def type_of(value: Value) -> torch.dtype:
+    return getattr(torch, value.dtype.name)  # type: ignore[no-any-return]
+
+
+class StandIn(Tensor):
+    recorder: Listener
+    variable: Variable
+
+    @staticmethod
+    def of(recorder: Listener, variable: Variable) -> "StandIn":
+        made: StandIn = Tensor._make_subclass(StandIn, _NOTHING)
+        made.recorder, made.variable = recorder, variable
+        return made
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        """While a step is traced, its recorder comes first."""
+        raise Refusal(LEFT_OVER)
+
+    def __repr__(self, **_: object) -> str:
+        return f"<traced {self.dtype}{list(self.shape)}>"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return sizes_of(self.variable.value, self.recorder.rows)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return type_of(self.variable.value)
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.variable.value.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.variable.value.dtype.kind == "f"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.unbind())
+
+    ndim = property(dim)  # type: ignore[assignment]
+    device, layout = _CPU, torch.strided
+    is_cpu, is_cuda, is_meta, is_nested, is_sparse = True, False, False, False, False
+    new_zeros, new_ones, new_full, new_tensor = map(
+        _factory, ("new_zeros", "new_ones", "new_full", "new_tensor")
+    )
+    __add__ = __radd__ = _shortcut(Tensor.add)
+    __mul__ = __rmul__ = _shortcut(Tensor.mul)
+    __sub__, __rsub__ = _shortcut(Tensor.sub), _shortcut(Tensor.__rsub__)
+    __truediv__ = _shortcut(Tensor.div)

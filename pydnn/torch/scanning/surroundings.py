@@ -1,0 +1,129 @@
+"""The tensors that a step closes over, or makes from such tensors alone.
+
+Work on those is left to PyTorch, autograd included, and is done once for all steps. That is right
+unless it draws random numbers or writes into a tensor that outlives the step.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import pydnn.graph as G
+from pydnn.graph import Node
+from pydnn.graph.tracing.refusal import Refusal
+from pydnn.torch.context import has_memory
+from pydnn.torch.scanning.spellings import numpy_type
+from pydnn.torch.scanning.trees import leaves
+
+DRAW = (
+    "the step draws random numbers, and only dropout of its own values can be compiled; "
+    "draw them for all steps, and pass them in xs"
+)
+WRITE = (
+    "the step writes into a tensor that is not its own temporary; write a = a + b in place of "
+    "a += b, and keep what changes in the state"
+)
+_WRITERS = frozenset(
+    ["__setitem__", "__set__", "backward", "batch_norm", "instance_norm"]
+    + [
+        f"__i{name}__"
+        for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")
+    ]
+)
+_LARGEST_EXACT = 2**24
+
+
+def require_plain(tensor: Tensor, what: str) -> None:
+    if (
+        not (tensor.is_cpu and tensor.layout is torch.strided and has_memory(tensor))
+        or tensor.is_nested
+    ):
+        raise Refusal(f"{what} is not a dense, plain tensor on the CPU")
+
+
+@functools.lru_cache(4096)
+def is_writer(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+
+
+@functools.lru_cache(4096)
+def _weight(index: int, shape: torch.Size, dtype: torch.dtype, real: np.dtype[Any]) -> Node:
+    if 0 in shape or dtype.is_complex:
+        raise Refusal(f"a closed-over {dtype}{list(shape)} tensor cannot be compiled")
+    node = G.parameter(f"w{index}", shape, real)
+    return node if dtype.is_floating_point else G.cast(node, numpy_type(dtype))
+
+
+def as_rows(node: Node, axis: int) -> Node:
+    """For a closed-over tensor whose axis meets the rows. Its parameter's name says which."""
+    if node.op == "cast":
+        return G.cast(as_rows(node.inputs[0], axis), node.dtype)
+    if node.op != "parameter":
+        raise Refusal(
+            "a value made of closed-over tensors meets the rows; compute it before the scan"
+        )
+    rest = (size for each, size in enumerate(node.shape) if each != axis)
+    return G.parameter(f"{node.attrs['name']}.{axis}", (G.ROWS, *rest), node.dtype)
+
+
+def source_of(name: str) -> tuple[int, int | None]:
+    """The number of the tensor behind a parameter, and the axis of its rows."""
+    index, _, axis = name[1:].partition(".")
+    return int(index), int(axis) if axis else None
+
+
+class Surroundings:
+    def __init__(self, real: np.dtype[Any]) -> None:
+        self.tensors: list[Tensor] = []
+        """Those that have met the step's own values."""
+        self._real = real
+        self._keys: dict[int, tuple[Node, Hashable]] = {}
+        self._calls: list[tuple[object, object]] = []
+        self._random_state: Tensor | None = None
+
+    def capture(self, tensor: Tensor) -> tuple[Node, Hashable]:
+        """Its node, as a weight, and its type."""
+        if (key := self._keys.get(id(tensor))) is None:
+            require_plain(tensor, "a tensor that the step uses")
+            dtype = tensor.dtype
+            node = _weight(len(self.tensors), tensor.shape, dtype, self._real)
+            if node.dtype.kind == "i" and tensor.abs().max() > _LARGEST_EXACT:
+                raise Refusal(f"closed-over integers beyond {_LARGEST_EXACT} cannot be compiled")
+            key = self._keys[id(tensor)] = node, dtype
+            self.tensors.append(tensor)
+        return key
+
+    def compute(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if function.__class__.__name__ == "method-wrapper" and not is_writer(function):
+            return function(*args)  # an attribute
+        if options.get("generator") is not None:
+            raise Refusal(DRAW)
+        targets = args[:1] if is_writer(function) or options.get("inplace") else options.get("out")
+        if targets is not None and not all(map(self._is_temporary, leaves(targets).values())):
+            raise Refusal(WRITE)
+        state = self._random_state = (
+            torch.get_rng_state() if self._random_state is None else self._random_state
+        )
+        result = function(*args, **options)
+        if not torch.equal(state, torch.get_rng_state()):
+            torch.set_rng_state(state)
+            raise Refusal(DRAW)
+        self._calls.append((result, (args, options)))
+        return result
+
+    def _is_temporary(self, tensor: object) -> bool:
+        """Whether this step has allocated its memory, and nothing traced has read that."""
+        if not isinstance(tensor, Tensor) or not tensor.untyped_storage().resizable():
+            return False
+
+        def is_among(tree: object) -> bool:
+            others = (x for x in leaves(tree).values() if isinstance(x, Tensor))
+            return any(torch._C._is_alias_of(x, tensor) for x in others)
+
+        is_made = any(is_among(result) and not is_among(given) for result, given in self._calls)
+        return is_made and not is_among(self.tensors)

@@ -1,0 +1,64 @@
+"""Which of PyTorch's functions a step may call on its own values, and what each means."""
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pydnn.graph.tracing import values
+from pydnn.torch.scanning.layers import LAYERS
+from pydnn.torch.scanning.spellings import ARITHMETIC, COMPUTING, VIEWS, Table
+
+
+class Effect(enum.Enum):
+    """On the memory of the first argument."""
+
+    none = enum.auto()
+    view = enum.auto()
+    write = enum.auto()
+
+
+class Meaning(NamedTuple):
+    function: Callable[..., Any]
+    effect: Effect
+    takes_scalars: bool
+    """Whether a scalar tensor may stand for a number."""
+
+
+def _spellings(name: str) -> Iterator[object]:
+    if name == "linalg.norm":
+        yield torch.linalg.norm
+        return
+    for owner in (torch, Tensor, F, torch.special, torch.linalg)[: 4 if name == "norm" else 5]:
+        if callable(found := getattr(owner, name, None)):
+            yield found
+        elif owner is Tensor and found is not None:
+            yield found.__get__
+
+
+def _entries(table: Table, effect: Effect) -> Iterator[tuple[object, Meaning]]:
+    for names, function in table.items():
+        meaning = Meaning(function, effect, names in ARITHMETIC)
+        for name in names.split():
+            yield from ((each, meaning) for each in _spellings(name))
+            if effect is Effect.none:
+                writing = meaning._replace(effect=Effect.write)
+                yield from ((each, writing) for each in _spellings(f"{name}_"))
+
+
+MEANINGS: dict[object, Meaning] = {
+    **dict(_entries(COMPUTING | LAYERS, Effect.none)),
+    **dict(_entries(VIEWS, Effect.view)),
+    Tensor.where: Meaning(
+        lambda x, condition, other: values.where(condition, x, other), Effect.none, True
+    ),
+}
+
+
+def name_of(function: Any) -> str:
+    """Of a function, a method or an attribute."""
+    name: str = getattr(function, "__name__", repr(function))
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[no-any-return]
