@@ -4,6 +4,7 @@ Nodes never change, and equal ones are one object. So `==` and `hash` cost nothi
 subexpression cannot exist twice.
 """
 
+import functools
 import hashlib
 import math
 import weakref
@@ -31,7 +32,13 @@ class Type(NamedTuple):
     dtype: np.dtype[Any]
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{name_of(self.dtype)}{list(self.shape)}"
+
+
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to spell it."""
+    return str(dtype)
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,8 @@ class Node:
     """Of a node that has several, which `item` nodes pick."""
     digest: str
     """Equal for equal structures, in any process."""
+    signature: str
+    """All of that structure but the inputs."""
 
     __array_ufunc__ = None
 
@@ -89,6 +98,10 @@ class Node:
         return Type(self.shape, self.dtype)
 
     @property
+    def types(self) -> tuple[Shape, np.dtype[Any], tuple[Type, ...]]:
+        return self.shape, self.dtype, self.results
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -105,7 +118,11 @@ class Node:
 
     def on(self, *inputs: "Node") -> "Node":
         """The same operator on other inputs."""
-        return self if inputs == self.inputs else apply(self.op, *inputs, **self.attrs)
+        if inputs == self.inputs:
+            return self
+        if [x.types for x in inputs] != [x.types for x in self.inputs]:
+            return apply(self.op, *inputs, **self.attrs)
+        return _unique(self.op, inputs, self.attrs, self.types, self.signature)
 
     def __add__(self, other: Operand) -> "Node":
         return elementwise("add", self, other)
@@ -169,7 +186,7 @@ class Data:
     def __init__(self, array: Array) -> None:
         self.array = array
         content = hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()[:32]
-        self._text = f"{array.dtype}{list(array.shape)} {content}"
+        self._text = f"{name_of(array.dtype)}{list(array.shape)} {content}"
 
     def __repr__(self) -> str:
         return self._text
@@ -182,15 +199,22 @@ def apply(op: str, *inputs: Node, **attrs: Any) -> Node:
     """The one node of this operator on these inputs. The `repr` of attributes must tell all."""
     # Also for a node that exists: its shape rule may leave guards that this plan needs.
     inferred = TABLE[op].infer(*inputs, **attrs)
-    text = repr((op, [x.digest for x in inputs], sorted(attrs.items()), inferred))
+    types = (*inferred, ()) if isinstance(inferred, Type) else ((), BOOL, tuple(inferred))
+    return _unique(op, inputs, attrs, types, repr((op, sorted(attrs.items()), inferred)))
+
+
+def _unique(
+    op: str,
+    inputs: tuple[Node, ...],
+    attrs: Mapping[str, Any],
+    types: tuple[Shape, np.dtype[Any], tuple[Type, ...]],
+    signature: str,
+) -> Node:
+    text = signature + "".join([x.digest for x in inputs])
     digest = hashlib.sha256(text.encode()).hexdigest()[:32]
     if (known := _NODES.get(digest)) is not None:
         return known
-    if isinstance(inferred, Type):
-        node = Node(op, inputs, attrs, *inferred, (), digest)
-    else:
-        node = Node(op, inputs, attrs, (), BOOL, tuple(inferred), digest)
-    return _NODES.setdefault(digest, node)
+    return _NODES.setdefault(digest, Node(op, inputs, attrs, *types, digest, signature))
 
 
 def parameter(name: str, shape: Iterable[Dim], dtype: DTypeLike = F32) -> Node:

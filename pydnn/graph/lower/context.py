@@ -12,6 +12,8 @@ class Context:
     planning: Planning
     isa: Isa
     fpmath: FpMath = FpMath.strict
+    outgrows_cache: bool = False
+    """Whether the weights are more than one core's cache keeps from call to call."""
     failures: list[str] = field(default_factory=list)
     """The message for each code that a kernel may fail with."""
 

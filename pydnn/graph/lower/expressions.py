@@ -33,7 +33,7 @@ from pydnn.codegen.dsl import (
 from pydnn.core.dtypes import DataType
 from pydnn.graph.lower.buffers import COUNTING, View
 from pydnn.graph.lower.steps import Statement
-from pydnn.graph.node import F32, TABLE, Node
+from pydnn.graph.node import F32, TABLE, Node, name_of
 from pydnn.graph.operators.elementwise import element_of
 
 _HALF = Format.of(DataType.f16)
@@ -87,7 +87,7 @@ class Code(NamedTuple):
                 slot = len(failures)
                 failures.append(dict(attrs)["message"])
             numbers[name], attrs = len(lines), attrs if op == "number" else ()
-            lines.append(Line(op, dtype.name, tuple(numbers[x] for x in operands), attrs, slot))
+            lines.append(Line(op, name_of(dtype), tuple(numbers[x] for x in operands), attrs, slot))
         return cls(tuple(lines), tuple(views), tuple(failures))
 
 

@@ -47,6 +47,8 @@ from pydnn.graph.lower.tiling import cycles
 from pydnn.graph.node import S64, volume
 
 _TILES_PER_SMALL_BLOCK = 8
+# Bytes a cycle from the shared cache. Each further thread also brings a cache of its own.
+_SPILLED_PER_CYCLE = 4
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ def product_cycles(nest: Nest, context: Context) -> Dim:
 def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]:
     gemm, lanes = _Gemm(nest, context), context.isa.lanes
     total = gemm.cycles(gemm.rows, gemm.columns, gemm.groups)
+    if context.outgrows_cache:
+        total += gemm.groups * gemm.columns * gemm.depth * gemm.weight_size // _SPILLED_PER_CYCLE
     row_parts, other_parts = gemm.grid(useful_threads(total, context.planning.threads))
     if gemm.group_axes:
         axis, whole = gemm.group_axes[0], Interval(0, gemm.columns)

@@ -1,5 +1,6 @@
 """A graph as the nodes of a program: passes, selection, fusion, the arena, and then the calls."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from pydnn.codegen import runtime
 from pydnn.codegen.dsl import Address
+from pydnn.codegen.isa import l2_bytes
 from pydnn.codegen.runtime import (
     Branch,
     NumpyStep,
@@ -21,7 +23,7 @@ from pydnn.codegen.runtime import (
 from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, Size, symbol, symbols_in
 from pydnn.graph.evaluation import value_of
-from pydnn.graph.graph import Graph
+from pydnn.graph.graph import Graph, replaced
 from pydnn.graph.lower.arena import allocated
 from pydnn.graph.lower.buffers import Locate, View, resident
 from pydnn.graph.lower.context import Context
@@ -56,13 +58,17 @@ def steps_of(
     graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
 ) -> list[Step]:
     """For a graph that has been `prepared`."""
-    views = ([View.of(tensor) for tensor in tensors] for tensors in (inputs, outputs))
+    given = {tensor: View.of(tensor) for tensor in (*inputs, *outputs)}
+    views = ([given[tensor] for tensor in tensors] for tensors in (inputs, outputs))
     return fused(selected(graph, *views, functools.partial(_opaque, context)), context.isa)
 
 
 def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
     planning = context.planning
     addresses = allocated(steps, planning)
+    constants = {buffer.constant for step in steps for buffer in step.reads}
+    weights = sum(x.size * x.dtype.itemsize for x in constants if x is not None)
+    context = dataclasses.replace(context, outgrows_cache=weights > l2_bytes() * 3 // 4)
 
     def locate(view: View) -> Address:
         buffer = view.buffer
@@ -118,22 +124,32 @@ def _branch(
 def _loop(
     node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
 ) -> list[runtime.Node]:
-    """The results are the carried values. A turn writes beside them, and then copies."""
-    count = len(outputs)
+    """The results are the carried values. A turn writes beside them, and then copies. Only a value
+    that collects the turns' results is updated in place."""
+    count, body = len(outputs), _bound(node.attrs["body"], node.inputs, len(outputs))
+    beside = [
+        tensor
+        if y.op == "scatter" and y.inputs[0] is x and _is_read_only_by(y, x, body)
+        else context.planning.scratch_tensor(*y.type)
+        for x, y, tensor in zip(body.inputs, body.outputs, outputs, strict=False)
+    ]
     carried = tuple(parameter(str(n), *type) for n, type in enumerate(node.results))
     copy = Graph(carried, carried)
-    body = _bound(node.attrs["body"], [*carried, *node.inputs[count:]])
-    beside = [context.planning.scratch_tensor(*type) for type in node.results]
     turn = lowered(body, [*outputs, *inputs[count:]], beside, context)
     turn += lowered(copy, beside, outputs, context)
     start = lowered(copy, inputs[:count], outputs, context)
     return [*start, While(outputs[0].address, [at_step_zero(turn)])]
 
 
-def _bound(body: Graph, operands: Sequence[Node]) -> Graph:
+def _is_read_only_by(reader: Node, x: Node, graph: Graph) -> bool:
+    return graph.users[x] == [reader] and reader.inputs.count(x) == 1 and x not in graph.outputs
+
+
+def _bound(body: Graph, operands: Sequence[Node], carried: int = 0) -> Graph:
     """With constants in place of their parameters, so that they are folded and packed once."""
-    pairs = zip(body.inputs, operands, strict=True)
-    return Graph(body.inputs, tuple(body(*(y if y.op == "constant" else x for x, y in pairs))))
+    pairs = [*zip(body.inputs, operands, strict=True)][carried:]
+    known = {x: operand for x, operand in pairs if operand.op == "constant"}
+    return Graph(body.inputs, tuple(replaced(body.outputs, known)))
 
 
 def _in_numpy(

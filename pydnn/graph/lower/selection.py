@@ -23,38 +23,41 @@ Delegate: TypeAlias = Callable[[Node, Sequence[View], Sequence[View]], Opaque]
 """The step for a node that is no nest, from the views of its operands and of its results."""
 
 _ASSEMBLED = ("concat", "pad")
-_MOST_DEFERRED = 48  # nodes that wait for their one reader: this bounds kernels, and recursion
+# Of the nodes that wait for a reader. This bounds the size of kernels, and recursion.
+_MOST_WAITING, _DEEPEST = 256, 48
 
 
 def selected(
     graph: Graph, inputs: Sequence[View], outputs: Sequence[View], delegate: Delegate
 ) -> list[Step]:
-    selection = _Selection(graph, inputs, delegate)
+    selection = _Selection(graph, inputs, outputs, delegate)
     for node, view in zip(graph.outputs, outputs, strict=True):
         selection.write(node, view)
     return selection.steps
 
 
 class _Selection:
-    def __init__(self, graph: Graph, inputs: Sequence[View], delegate: Delegate) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], delegate: Delegate
+    ) -> None:
+        self._destinations = {*zip(graph.outputs, outputs, strict=True)}
         self.steps: list[Step] = []
         self._graph, self._delegate = graph, delegate
         self._views = dict(zip(graph.inputs, inputs, strict=True))
         self._results: dict[Node, list[View]] = {}
         self._inlined: set[Node] = set()
-        deferred: dict[Node, int] = {}
+        waiting: dict[Node, tuple[int, int]] = {}
         for node in graph.nodes:
-            count = 1 + sum(deferred.get(x, 0) for x in node.inputs)
-            if node.kind == "leaf":
-                continue
+            below = [waiting[x] for x in node.inputs if x in waiting]
+            count, depth = 1 + sum(n for n, _ in below), 1 + max((n for _, n in below), default=0)
             if node.results:
                 self._results[node] = self._delegated(node, node.results)
-            elif count > _MOST_DEFERRED:
+            elif count > _MOST_WAITING or depth > _DEEPEST:
                 self.view(node)
-            elif node.kind == "view" or node.op in _ASSEMBLED:
-                deferred[node] = count
+            elif node.kind in ("leaf", "view") or node.op in _ASSEMBLED:
+                waiting[node] = count, depth
             elif self._is_worth_inlining(node):
-                deferred[node] = count
+                waiting[node] = count, depth
                 self._inlined.add(node)
             else:
                 self.view(node)
@@ -66,7 +69,7 @@ class _Selection:
         return self._views[node]
 
     def write(self, node: Node, to: View) -> None:
-        if 0 in node.shape:
+        if 0 in node.shape or self._views.get(node) == to:
             return
         if node in self._views or node.number is not None:
             self._copy(node, to)
@@ -170,10 +173,16 @@ class _Selection:
         (x,), shape = node.inputs, node.shape
         for axis in to.order(shape):
             before, after = node.attrs["widths"][axis]
-            for start, count in (0, before), (before + x.shape[axis], after):
+            far = before + x.shape[axis]
+            borders = [(to, (before,)), (to.moved(axis, far), (after,))]
+            if before == after:
+                borders = [
+                    (to._replace(strides=(far * to.strides[axis], *to.strides)), (2, before))
+                ]
+            for place, (*sides, count) in borders:
+                border = (*sides, *with_axis(shape, axis, count))
                 if count != 0:
-                    border = full(with_axis(shape, axis, count), node.attrs["value"], node.dtype)
-                    self.write(border, to.moved(axis, start))
+                    self.write(full(border, node.attrs["value"], node.dtype), place)
             to, shape = to.moved(axis, before), with_axis(shape, axis, x.shape[axis])
         self.write(x, to)
 
@@ -233,7 +242,9 @@ class _Selection:
 
     def _scatter(self, node: Node) -> View:
         x, indices, updates = node.inputs
-        result, places = self._copied(x), self.view(indices).on_axes([0, *[None] * (x.ndim - 1)])
+        is_in_place = (node, self._views.get(x)) in self._destinations
+        result = self._views[x] if is_in_place else self._copied(x)
+        places = self.view(indices).on_axes([0, *[None] * (x.ndim - 1)])
         shift = _shift(places, x.shape[0], result.strides[0])
         row, values = result.on_axes([None, *range(1, x.ndim)]), [self._read(updates)]
         if combine := node.attrs["combine"]:

@@ -14,6 +14,7 @@ inputs. A small file thus cannot cost gigabytes to open."""
 
 _MOST_ELEMENTS = 1 << 26  # that all nodes together may add
 _MOST_MULTIPLICATIONS = 1 << 28
+_NEARBY = 256
 _PADDING = 32  # a matrix of one column is padded to a whole panel
 
 
@@ -39,10 +40,14 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def is_constant(node: Node) -> bool:
-    """Whether it is a constant, or a view of one."""
-    while node.kind == "view":
-        node = node.inputs[0]
-    return node.op == "constant"
+    """Whether it is a constant, or a few operators away from constants, as weights are between one
+    folding and the next."""
+    pending = [node]
+    for count, each in enumerate(pending):
+        if each.op in ("parameter", "size") or each.kind == "control" or count > _NEARBY:
+            return False
+        pending += each.inputs
+    return True
 
 
 def _is_folded(node: Node) -> bool:

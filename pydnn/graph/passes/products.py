@@ -14,7 +14,7 @@ from pydnn.core.arithmetic import ceil_div
 from pydnn.core.attr import FpMath
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.sizes import Dim
-from pydnn.graph.graph import Graph, in_order
+from pydnn.graph.graph import Graph
 from pydnn.graph.node import (
     F32,
     TABLE,
@@ -204,7 +204,7 @@ class _Product:
 
     def _takes_panels(self, a: Node, b: Node, rows: Dim) -> bool:
         """One column would waste the tile, and one row would not repay packing."""
-        is_worth_it = b.shape[-1] != 1 and (rows != 1 or _is_known(b))
+        is_worth_it = b.shape[-1] != 1 and (rows != 1 or is_constant(b))
         return a.dtype == F32 and is_worth_it and 0 not in (*a.shape, *b.shape)
 
     def _summed(self, a: Node, b: Node) -> Node:
@@ -221,17 +221,12 @@ class _Product:
         padded = _padded(b, b.ndim - 1, 0, count * width - columns)
         panels = reshape(padded, (*leading, count, width))
         panels = transpose(panels, (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2, b.ndim))
-        if self._narrow and _is_known(b):
+        if self._narrow and is_constant(b):
             if self._narrow is DataType.bf16:
                 halves = reshape(panels, (*panels.shape[:-1], PANEL, self._lanes))
                 panels = reshape(transposed(halves), panels.shape)
             panels = cast(panels, self._narrow.numpy)
         return panel_product(a, panels, columns)
-
-
-def _is_known(node: Node) -> bool:
-    """Whether folding will make it a constant."""
-    return is_constant(node) or all(x.inputs or x.op == "constant" for x in in_order([node]))
 
 
 def _padded(x: Node, axis: int, before: Dim, after: Dim) -> Node:
