@@ -7,6 +7,7 @@ import pytest
 from pydnn.codegen.compile import Kernel, cache, compiler
 from pydnn.codegen.isa import current_isa
 from pydnn.codegen.runtime.peak import _multiply_adds
+from tests.support.platforms import posix_only
 from tests.support.targets import ISAS
 
 
@@ -32,6 +33,7 @@ def entries():
     return sorted(cache.folder().iterdir())
 
 
+@posix_only
 def test_a_kernel_is_compiled_once_and_kept_private(compilations):
     assert [compilations(), compilations()] == [1, 1]
     modes = [stat.S_IMODE(p.stat().st_mode) for p in (cache.folder(), *entries())]
@@ -75,6 +77,7 @@ def test_an_entry_under_another_name_is_not_used():
     assert cache.read("other") is None
 
 
+@posix_only
 @pytest.mark.parametrize("what", ["folder", "entry"])
 def test_what_others_can_write_is_not_trusted(what):
     cache.write("key", b"code")
@@ -83,6 +86,7 @@ def test_what_others_can_write_is_not_trusted(what):
     assert cache.read("key") is None
 
 
+@posix_only
 def test_what_another_user_owns_is_not_trusted(monkeypatch):
     cache.write("key", b"code")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)

@@ -18,6 +18,7 @@ from pydnn.codegen.runtime import (
 )
 from tests.support.child import run_child
 from tests.support.native import run
+from tests.support.platforms import posix_only
 
 on_any_threads = pytest.mark.parametrize("threads", [1, 3], indirect=True)
 
@@ -143,6 +144,7 @@ def test_a_failure_ends_the_program_and_leaves_the_team_usable(threads, task):
         assert logs(lambda at: [Repeat([both(at)], 50)]) == [[*range(50)]] * 2
 
 
+@posix_only
 def test_ctrl_c_stops_an_endless_loop():
     run_child("""
         from pydnn.codegen.runtime import Parallel, Plans, While
