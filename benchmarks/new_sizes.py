@@ -127,7 +127,9 @@ def main() -> None:
     if not options.torch:
         return
     print(f"\nTraining on varied T: {speed_up_on_varied_lengths(*setting):.2f} times torch.nn\n")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         rows = [
             [library, *(pool.submit(peak_megabytes, library, s, *setting).result() for s in both)]
             for both in [([max(VARIED_STEPS)] * 3, VARIED_STEPS)]

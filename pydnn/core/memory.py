@@ -7,7 +7,7 @@ import math
 import mmap
 import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -278,6 +278,11 @@ def address_of(array: Array) -> int:
     `array.ctypes.data` takes several times as long, and a streaming step needs a dozen addresses.
     """
     return _FIRST_FIELDS[id(array) // _WORD]
+
+
+def addresses_of(tensors: Iterable[Any]) -> list[int]:
+    """Of arrays, and of packed weights."""
+    return [_FIRST_FIELDS[id(t) // _WORD] if type(t) is np.ndarray else t._address for t in tensors]
 
 
 def aligned_empty(dims: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -21,7 +21,7 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """The most threads that one call may use."""
-    return chosen_threads() or _default_threads()
+    return _chosen_threads or _default_threads()
 
 
 def chosen_threads() -> int:
@@ -44,6 +44,8 @@ def _variable_threads() -> int:
 
 @functools.cache
 def _default_threads() -> int:
+    if count := _variable_threads():
+        return count
     # OpenMP allows a list, one count per nesting level. The variable is not ours to refuse.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(_count(outermost) or usable_cores(), MAX_THREADS)

@@ -180,14 +180,16 @@ class Signature:
             elif not (  # the usual cases, which a comparison or two spare the full check
                 is_input and tensor.dtype is dtype and tensor.shape == dims
                 if type(tensor) is np.ndarray
-                else type(tensor) is Packed and tensor.md is slot.md and not slot.scales
+                else type(tensor) is Packed and tensor._md is slot.md and not slot.scales
             ):
                 tensor = slot.check(tensor, dims)
                 if slot.is_output:
                     passed_outputs.append(slot)
             tensors[name] = tensor
-        for slot in passed_outputs:
-            _refuse_overlap(slot, tensors)
+        if passed_outputs:
+            owners = {name: _owner(t) for name, t in tensors.items() if type(t) is not Packed}
+            for slot in passed_outputs:
+                _refuse_overlap(slot, tensors, owners)
         return tensors
 
     def checked_indices(self, name: str, indices: Array) -> Array:
@@ -213,10 +215,17 @@ class Signature:
         return self._stand_ins[name]
 
 
-def _refuse_overlap(slot: Slot, tensors: Tensors) -> None:
-    output = tensors[slot.name]
-    for name, other in tensors.items():
-        if name == slot.name or isinstance(other, Packed) or not _overlap(output, other):
+def _owner(array: Array) -> int | None:
+    """The id of the array that allocated this one's memory, if NumPy did."""
+    base = array if array.base is None else array.base
+    return id(base) if type(base) is np.ndarray and base.flags.owndata else None
+
+
+def _refuse_overlap(slot: Slot, tensors: Tensors, owners: Mapping[str, int | None]) -> None:
+    output, own = tensors[slot.name], owners[slot.name]
+    for name, owner in owners.items():
+        is_apart = own and owner and own != owner
+        if is_apart or name == slot.name or not _overlap(output, other := tensors[name]):
             continue
         if name not in slot.in_place_of:
             raise InvalidArguments(

@@ -43,7 +43,6 @@ from pydnn.codegen.runtime.tensors import Tensor, copy_elements, row_pitch
 from pydnn.codegen.runtime.threads import (
     BRIEF_CYCLES,
     allowed_threads,
-    at_most_threads,
     useful_threads,
 )
 from pydnn.core.memory import dense_strides
@@ -66,7 +65,6 @@ __all__ = [
     "TensorPlans",
     "While",
     "allowed_threads",
-    "at_most_threads",
     "at_step_zero",
     "byte_strides",
     "copy_elements",

@@ -7,12 +7,11 @@ threads; a call then just fills in addresses.
 import abc
 import copy
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import ClassVar, Self, TypeAlias
-
-import numpy as np
 
 from pydnn.codegen.isa import Isa, current_isa
 from pydnn.codegen.runtime.planning import Planning
@@ -24,7 +23,7 @@ from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented
 from pydnn.core.lazy import lazy
-from pydnn.core.memory import MemoryDesc, address_of
+from pydnn.core.memory import MemoryDesc, addresses_of
 from pydnn.core.primitive import Executor, Implementation, Problem
 from pydnn.core.signature import Slot, Tensors
 from pydnn.core.sizes import Size, evaluator, symbol
@@ -33,6 +32,7 @@ Strides: TypeAlias = tuple[tuple[int, ...], ...]
 Builder: TypeAlias = Callable[[Planning], Sequence[Node]]
 
 _MOST_STRIDES = 8
+_STRIDES = operator.attrgetter("strides")
 
 
 class TensorPlans:
@@ -112,10 +112,9 @@ class NativeExecutor(Executor):
         return call
 
     def _prepared(self, tensors: Tensors) -> tuple[Program, bytes]:
-        given = [tensors[name] for name in self._plans.names]
-        program = self.program(tuple([tensor.strides for tensor in given]))
-        addresses = [address_of(t) if type(t) is np.ndarray else t.address for t in given]
-        return program, program.pack(*addresses)
+        given = [*map(tensors.__getitem__, self._plans.names)]
+        program = self.program(tuple(map(_STRIDES, given)))
+        return program, program.pack(*addresses_of(given))
 
 
 class JitImplementation(Implementation[Problem]):

@@ -35,12 +35,14 @@ from pydnn.codegen.runtime.threads import BRIEF_CYCLES, allowed_threads
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.lazy import lazy
 from pydnn.core.memory import CACHE_LINE, address_of
 from pydnn.core.sizes import Dim, guarding
 
 MOST_PLANS = 48
 _MOST_PROGRAMS = 32
 _WORD = 8
+_HEADER = struct.Struct(f"{Header.SIZE}q").unpack_from
 
 
 class KernelFailure(InvalidArguments):
@@ -66,6 +68,7 @@ class Plan:
         self.threads, self.result = min(planning.threads, encoded.width), planning.result
         self.numpy_steps, self.ranks = encoded.numpy_steps, [len(s) for s in planning.shapes]
         self.table, self._kept_alive = planning.addresses(), planning.table
+        self.table_address = address_of(self.table)
         self.pack = struct.Struct(f"{Launch.TENSORS + planning.arguments}Q").pack
 
         tables = Status.SIZE + len(self.table) + FIRST_TENSOR + planning.arguments
@@ -96,14 +99,17 @@ class Program:
 
     def __init__(self, plan: Plan, words: Array) -> None:
         self.plan, self.result, self._words, self._team = plan, plan.result, words, team()
-        end, self.threads, cycles, _, _, scratch_at, _, self._size = words[: Header.SIZE].tolist()
+        self._end, self.threads, cycles, _, _, scratch_at, _, self._size = _HEADER(words)
         self.scratch_size, self._is_brief = self._size - scratch_at, cycles < BRIEF_CYCLES
-        sizes = iter(words[end : end + sum(plan.ranks)].tolist())
-        self.shapes = [tuple(islice(sizes, rank)) for rank in plan.ranks]
-        """The values of `Planning.shapes`."""
-        fixed = address_of(words), address_of(plan.table), self._team.address, 0
+        fixed = address_of(words), plan.table_address, self._team.address, 0
         self.pack: Callable[..., bytes] = functools.partial(plan.pack, *fixed)
         """From the address of each argument to what `launch` takes, any number of times."""
+
+    @lazy
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The values of `Planning.shapes`."""
+        sizes = iter(self._words[self._end : self._end + sum(self.plan.ranks)].tolist())
+        return [tuple(islice(sizes, rank)) for rank in self.plan.ranks]
 
     def run(self, *addresses: int) -> None:
         self.launch(self.pack(*addresses))
@@ -117,7 +123,7 @@ class Program:
                 self._team.grow(threads)
         memory = scratch.take(self._size)
         try:
-            if self._team.run(memory.address, launch):
+            if self._team.run(memory.pointer, launch):
                 self._finish(memory, launch)
         finally:
             scratch.give_back(memory)
@@ -133,7 +139,7 @@ class Program:
             number, *places = node[2 : node[0]].tolist()
             if number >= 0:
                 self._take_numpy_step(number, places, status)
-            self._team.run(memory.address, _with_word(launch, Launch.RESUME_AT, paused_at))
+            self._team.run(memory.pointer, _with_word(launch, Launch.RESUME_AT, paused_at))
 
     def _take_numpy_step(self, number: int, places: list[int], status: Array) -> None:
         step, words, arrays = self.plan.numpy_steps[number], iter(places), []

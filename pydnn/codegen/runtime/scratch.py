@@ -6,14 +6,15 @@ There are as many blocks as calls have run at the same time, and each grows to t
 import ctypes
 
 from pydnn.core.dtypes import Array
-from pydnn.core.memory import address_of, streaming_zeros
+from pydnn.core.memory import streaming_zeros
 
 
 class Block:
-    __slots__ = ("address", "bytes", "size")
+    __slots__ = ("bytes", "pointer", "size")
 
     def __init__(self, bytes: Array) -> None:
-        self.bytes, self.size, self.address = bytes, bytes.size, ctypes.c_void_p(address_of(bytes))
+        self.bytes, self.size = bytes, bytes.size
+        self.pointer = ctypes.byref(ctypes.c_char.from_buffer(bytes))
 
 
 _free: list[Block] = []

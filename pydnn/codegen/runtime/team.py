@@ -29,7 +29,7 @@ class Team:
     def __init__(self) -> None:
         self._kernels = [run_program(portable_isa())]
         self.run = _RUN(self._kernels[0].address)
-        """`run_program(c_void_p, bytes)`, with the GIL released."""
+        """`run_program(pointer, bytes)`, with the GIL released."""
         self._words = new_team_words(MAX_THREADS)
         self._fresh_words = self._words.copy()
         self.address = address_of(self._words)

@@ -1,8 +1,6 @@
 """How many threads a call may use, and how many some work is worth."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
 
 from pydnn.core.settings import MAX_THREADS, chosen_threads, get_num_threads
 from pydnn.core.sizes import Dim
@@ -12,7 +10,6 @@ BRIEF_CYCLES = 100_000
 
 _LEAST_TASK = 8000  # cycles: several times what it costs to hand work to another core
 
-_limit = contextvars.ContextVar("limit", default=0)
 offered = contextvars.ContextVar("offered", default=0)
 """A calling framework's number of threads. It takes the place of pydnn's default."""
 
@@ -28,17 +25,7 @@ def useful_threads(cycles: Dim | float, threads: int, items: Dim | None = None) 
 
 
 def allowed_threads() -> int:
-    """`get_num_threads()` or what is `offered`, unless `at_most_threads` has lowered it."""
+    """`get_num_threads()`, or what is `offered`."""
     if threads := offered.get():
-        threads = min(threads, chosen_threads() or MAX_THREADS)
-    return min(threads or get_num_threads(), _limit.get() or MAX_THREADS)
-
-
-@contextlib.contextmanager
-def at_most_threads(count: int) -> Iterator[None]:
-    """Lower the threads of the calls that this thread makes meanwhile."""
-    token = _limit.set(min(count, _limit.get() or count))
-    try:
-        yield
-    finally:
-        _limit.reset(token)
+        return min(threads, chosen_threads() or MAX_THREADS)
+    return get_num_threads()
