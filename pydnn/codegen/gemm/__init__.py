@@ -1,5 +1,6 @@
 """Matrix products: the one tile, its precisions, and packed weights."""
 
+from pydnn.codegen.gemm.in_place import InPlace
 from pydnn.codegen.gemm.matmul import MAX_BLOCK, added_product, prefetch_run, raw_product
 from pydnn.codegen.gemm.microkernel import multiply
 from pydnn.codegen.gemm.packing import Panels, Source, gate_columns, transpose, transposed
@@ -30,6 +31,7 @@ __all__ = [
     "TICKET_SIZE",
     "DotBf16",
     "DotInt8",
+    "InPlace",
     "Panels",
     "Precision",
     "Product",

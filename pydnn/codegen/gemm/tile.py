@@ -75,6 +75,8 @@ class Product(NamedTuple):
     """For more than one segment: how many bytes past each row's address each begins, as i64."""
     rider: Address = NOWHERE
     """For one row and one segment: `TICKET_SIZE` bytes that `Tiles.book_ride` has filled."""
+    plain: Address = NOWHERE
+    """The matrix, if it is read where it lies. `weights` is then the table of its columns."""
 
     def arguments(self, name: str = "product") -> dict[str, object]:
         return {name: self}
@@ -89,7 +91,8 @@ class Field(enum.IntEnum):
     PANEL_PITCH = 3
     SUMS_PITCH = 4
     RIDER = 5
-    ROWS = 6
+    PLAIN = 6
+    ROWS = 7
 
 
 class Ticket(enum.IntEnum):
@@ -122,6 +125,7 @@ class Tiles:
         no_offset[0] = 0
         table = select(segments > 1, product.pointer("offsets").address, no_offset.address)
         block[Field.RIDER] = select(product.is_given("rider"), product.pointer("rider").address, 0)
+        block[Field.PLAIN] = product.pointer("plain").address
         block[Field.DEPTH] = product.count("depth")
         block[Field.SEGMENTS], block[Field.OFFSETS] = segments, table
         block[Field.PANEL_PITCH], block[Field.SUMS_PITCH] = self.panel_pitch, sums_pitch
