@@ -19,6 +19,7 @@ THREAD_VARIABLES = (
 _PACKAGES = {
     "onnxruntime": ("onnx", "onnxruntime"),
     "openvino": ("onnx", "openvino"),
+    "jax": ("jax",),
     "torch": ("torch",),
 }
 
@@ -47,6 +48,8 @@ def environment(peer: str, threads: int) -> dict[str, str]:
     variables = {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads))}
     if peer in ("onednn", "torch"):
         variables["OMP_PROC_BIND"] = "true"
+    if peer == "jax":
+        variables["JAX_PLATFORMS"], variables["NPROC"] = "cpu", str(threads)
     if peer == "onednn":
         # A conda build needs its own C++ runtime, and NumPy would load the system's first.
         runtime = Path(onednn_path() or "").absolute().with_name("libstdc++.so.6")

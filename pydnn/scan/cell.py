@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from pydnn.core.dtypes import DataType
 from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim
-from pydnn.graph import Node, Step
+from pydnn.graph import Graph, Node, Step, apply
+from pydnn.graph.graph import in_order
+from pydnn.graph.operators.control import Counts
 
 
 def name_of(parameter: Node) -> str:
@@ -24,6 +27,21 @@ class Cell:
     """The names of `step.outputs`."""
     reverse: bool = False
     with_lengths: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Equal nodes must be one object, so a copy makes them anew, each after its inputs."""
+        graph = self.step.graph
+        places = {x: i for i, x in enumerate(in_order([*graph.inputs, *graph.outputs]))}
+        nodes = [(x.op, [places[each] for each in x.inputs], x.attrs) for x in places]
+        ends = [[places[x] for x in each] for each in (graph.inputs, graph.outputs)]
+        return _rebuilt, (
+            nodes,
+            ends,
+            self.step.counts,
+            self.outputs,
+            self.reverse,
+            self.with_lengths,
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,3 +89,11 @@ class Cell:
         """The shape and type of a parameter's or a result's tensor, or of `lengths`."""
         leading, rest, dtype = self._forms[name]
         return (*(T, MB)[2 - leading :], *rest), dtype
+
+
+def _rebuilt(recipes: list[Any], ends: list[list[int]], counts: Counts, *fields: Any) -> Cell:
+    nodes: list[Node] = []
+    for op, inputs, attrs in recipes:
+        nodes.append(apply(op, *(nodes[place] for place in inputs), **attrs))
+    inputs, outputs = (tuple(nodes[place] for place in places) for places in ends)
+    return Cell(Step.of(Graph(inputs, outputs), counts), *fields)
