@@ -1,6 +1,5 @@
 """Operations that run as one native program, and the choice of a plan for each call."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -69,82 +68,77 @@ class Symbols:
         return dims, values
 
 
+class _Calls(NamedTuple):
+    deciding: tuple[int, ...]
+    """The inputs whose values decide a shape or a branch."""
+    by_signature: dict[Hashable, Call]
+
+
 class Compiled:
     """`check` sees the inputs whenever their types or shapes are new. Calls raise `Interrupted`
-    if the operations make no one graph."""
+    if the operations make no one graph. Threads that race here only repeat each other's work."""
 
     def __init__(self, body: Body, engines: Engines, check: Callable[[Values], None]) -> None:
         self.body, self._engine, self._check = body, engines(self._graph), check
-        self._lock, self._symbols = threading.Lock(), Symbols()
-        self._deciding: tuple[int, ...] = ()
-        """The inputs whose values decide a shape or a branch."""
-        self._calls: dict[Hashable, Call] = {}
+        self._symbols, self._calls = Symbols(), _Calls((), {})
         self._dtypes: dict[Hashable, list[np.dtype[Any]]] = {}
         """Of the outputs, by those of the inputs."""
 
     def __call__(self, values: Values) -> list[Any]:
         # This is on the way of every frame.
+        deciding, calls = self._calls
         try:
             signature: list[Any] = [(x.shape, x.dtype) for x in values]
-            for index in self._deciding:
+            for index in deciding:
                 signature.append(values[index].tobytes())
-            call = self._calls[tuple(signature)]
+            call = calls[tuple(signature)]
         except (KeyError, AttributeError):
             call = self._new_call(values)
         return call(values)
 
     def profile(self, values: Values) -> list[Timing]:
-        with self._lock:
-            runner, arguments, _ = self._bound(_arrays(values))
-        return runner.profile(arguments(values))
+        _, runner, key = self._runner(_arrays(values))
+        return runner.profile(_arguments(key)(values))
 
     def _new_call(self, values: Values) -> Call:
         self._check(values)
-        arrays = _arrays(values)
-        with self._lock:
-            runner, arguments, dtypes = self._bound(arrays)
-            call: Call = runner if arguments is list else lambda values: runner(arguments(values))
-            if any(dtype in HALVES for dtype in dtypes):
-                call = _narrowing(call, dtypes)
-            signature: list[Any] = [(x.shape, x.dtype) for x in arrays]
-            signature += [arrays[index].tobytes() for index in self._deciding]
-            if len(self._calls) >= _MOST_CALLS:
-                del self._calls[next(iter(self._calls))]
-            self._calls[tuple(signature)] = call
+        (deciding, calls), runner, key = self._runner(arrays := _arrays(values))
+        arguments, dtypes = _arguments(key), self._dtypes[tuple(x.dtype for x in key)]
+        call: Call = runner if arguments is list else lambda values: runner(arguments(values))
+        if any(dtype in HALVES for dtype in dtypes):
+            call = _narrowing(call, dtypes)
+        signature: list[Any] = [(x.shape, x.dtype) for x in arrays]
+        signature += [arrays[index].tobytes() for index in deciding]
+        if len(calls) >= _MOST_CALLS:
+            calls.clear()
+        calls[tuple(signature)] = call
         return call
 
-    def _bound(self, arrays: Sequence[Array]) -> tuple[Runner, Call, list[np.dtype[Any]]]:
-        """A runner, what it takes of the values, and the types that the outputs should get."""
+    def _runner(self, arrays: Sequence[Array]) -> tuple[_Calls, Runner, Sequence[_Input]]:
+        calls = self._calls
         while True:
-            key, sizes = self._key(arrays)
+            key, sizes = self._key(arrays, calls.deciding)
             try:
-                runner = self._engine.runner(sizes, key)
-                break
+                return calls, self._engine.runner(sizes, key), key
             except Interrupted as interruption:
                 if not interruption.inputs:
                     raise
-                self._calls = {}
-                self._deciding += tuple(map(self.body.inputs.index, interruption.inputs))
-        taken = [i for i, x in enumerate(key) if x.value is None and is_supported(x.dtype)]
-        halves = {index for index in taken if key[index].dtype in HALVES}
-        arguments: Call = list
-        if halves:
-            arguments = lambda xs: [xs[i].astype("f") if i in halves else xs[i] for i in taken]  # noqa: E731
-        elif len(taken) < len(key):
-            arguments = lambda xs: [xs[i] for i in taken]  # noqa: E731
-        return runner, arguments, self._dtypes[tuple(x.dtype for x in key)]
+                more = tuple(map(self.body.inputs.index, interruption.inputs))
+                calls = self._calls = _Calls(calls.deciding + more, {})
 
-    def _key(self, arrays: Sequence[Array]) -> tuple[tuple[_Input, ...], dict[str, int]]:
+    def _key(
+        self, arrays: Sequence[Array], deciding: Sequence[int]
+    ) -> tuple[tuple[_Input, ...], dict[str, int]]:
         numbers: dict[Hashable, int] = {}
         for index, x in enumerate(arrays):
-            if index not in self._deciding:
+            if index not in deciding:
                 numbers |= {(index, "axis", axis): size for axis, size in enumerate(x.shape)}
             elif x.dtype.kind == "i" and x.size <= _MOST_FREE_VALUES:
                 numbers |= {(index, "value", i): n for i, n in enumerate(x.ravel().tolist())}
         dims, sizes = self._symbols.of(numbers)
 
         def assumed(index: int, x: Array) -> _Input:
-            if index not in self._deciding:
+            if index not in deciding:
                 return _Input(tuple(dims[index, "axis", axis] for axis in range(x.ndim)), x.dtype)
             if (index, "value", 0) not in dims:
                 return _Input(x.shape, x.dtype, x.tobytes())
@@ -160,6 +154,14 @@ class Compiled:
 
 def _arrays(values: Values) -> list[Array]:
     return [x if isinstance(x, np.ndarray) else _NO_TENSOR for x in values]
+
+
+def _arguments(key: Sequence[_Input]) -> Call:
+    """What a graph takes of the values."""
+    taken = [i for i, x in enumerate(key) if x.value is None and is_supported(x.dtype)]
+    if halves := {i for i in taken if key[i].dtype in HALVES}:
+        return lambda values: [values[i].astype("f") if i in halves else values[i] for i in taken]
+    return list if len(taken) == len(key) else lambda values: [values[i] for i in taken]
 
 
 def _narrowing(call: Call, dtypes: Sequence[np.dtype[Any]]) -> Call:

@@ -5,9 +5,8 @@ before it, so that what it needs becomes an input. If that is not enough, it run
 """
 
 import copy
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pydnn.graph as G
@@ -42,6 +41,15 @@ class _Stage(NamedTuple):
     """The one that runs in NumPy."""
 
 
+class _Division(NamedTuple):
+    """Where a body is divided."""
+
+    cuts: frozenset[Operation] = frozenset()
+    hosted: Mapping[Operation, Call] = {}
+    passed: frozenset[str] = frozenset()
+    """Values that stages pass on, though each could work them out from constants."""
+
+
 class Program:
     """It takes the body's inputs, and gives fresh outputs. Any number of threads may call it."""
 
@@ -49,33 +57,30 @@ class Program:
         self, body: Body, tools: Tools, check: Callable[[Values], None] = _unchecked
     ) -> None:
         self._body, self._tools, self._check = body, tools, check
-        self._lock = threading.Lock()
-        self._cuts: set[Operation] = set()
-        self._hosted: dict[Operation, Call] = {}
-        self._passed: set[str] = set()
-        """Values that stages pass on, though each could work them out from constants."""
         self._compiled: dict[object, Compiled] = {}
         self._arrays: dict[str, Any] = {}
-        made = {name for op in body.operations for name in op.outputs}
-        self._whole = Compiled(body, tools.engines, check) if made >= {*body.outputs} else None
-        self._stages = [] if self._whole else list(self._divided())
+        self._state: tuple[Compiled | None, _Division, Sequence[_Stage]]
+        if {name for op in body.operations for name in op.outputs} >= {*body.outputs}:
+            self._state = Compiled(body, tools.engines, check), _Division(), ()
+        else:
+            self._state = None, _Division(), [*self._stages(_Division())]
 
     def __call__(self, values: Values) -> list[Any]:
+        whole, division, stages = self._state
         while True:
-            whole, stages = self._whole, self._stages
             try:
                 return whole(values) if whole else self._in_stages(stages, values, None)
             except Interrupted as interruption:
-                with self._lock:
-                    if stages is self._stages and whole is self._whole:
-                        self._cut(interruption.op, interruption.lacked)
+                division = self._finer(division, interruption.op, interruption.lacked)
+                whole, _, stages = self._state = None, division, [*self._stages(division)]
 
     def profile(self, values: Values) -> list[Timing]:
         self(values)
-        if self._whole:
-            return self._whole.profile(values)
+        whole, _, stages = self._state
+        if whole:
+            return whole.profile(values)
         timings: list[Timing] = []
-        self._in_stages(self._stages, values, timings)
+        self._in_stages(stages, values, timings)
         return timings
 
     def _in_stages(
@@ -105,18 +110,17 @@ class Program:
             self._arrays[name] = array_of(self._body.constants, name)
         return self._arrays[name]
 
-    def _cut(self, op: Operation, lacked: str) -> None:
-        if not lacked and op not in self._cuts:
-            self._cuts.add(op)
-        elif host.has(op) and (op.function or not lacked or op.name in OPERATORS):
-            self._hosted[op] = host.call(op, self._nested)
-        elif not lacked and not self._passed.issuperset(op.reads):
-            self._passed.update(op.reads)
+    def _finer(self, division: _Division, op: Operation, lacked: str) -> _Division:
+        cuts, hosted, passed = division
+        if not lacked and op not in cuts:
+            return division._replace(cuts=cuts | {op})
+        if host.has(op) and (op.function or not lacked or op.name in OPERATORS):
+            call = host.call(op, self._nested)
+        elif not lacked and not passed.issuperset(op.reads):
+            return division._replace(passed=passed | {*op.reads})
         else:
-            reason = lacked or f"{op.label}: its shape depends on too much data"
-            self._hosted[op] = self._tools.fallback(op, reason)
-        self._stages = list(self._divided())
-        self._whole = None
+            call = self._tools.fallback(op, lacked or f"{op.label}: too much data decides a shape")
+        return division._replace(hosted={**hosted, op: call})
 
     def _nested(self, body: Body) -> tuple[Call, Sequence[str]]:
         """A program for a body inside this one, and the values that it takes after its inputs."""
@@ -126,21 +130,22 @@ class Program:
         inner = Body((*body.inputs, *captured), body.outputs, constants, body.operations)
         return Program(inner, self._tools), captured
 
-    def _divided(self) -> Iterator[_Stage]:
+    def _stages(self, division: _Division) -> Iterator[_Stage]:
         """What is made of constants alone belongs to each stage that needs it."""
-        body, special = self._body, self._cuts | self._hosted.keys()
+        body, (cuts, hosted, passed) = self._body, division
+        special = cuts | hosted.keys()
         varying, groups = {*body.inputs}, [list[Operation]()]
         for op in body.operations:
-            if op in special or varying & {*op.reads} or self._passed & {*op.outputs}:
+            if op in special or varying & {*op.reads} or passed & {*op.outputs}:
                 varying.update(op.outputs)
                 groups += [[]] if op in special else []
                 groups[-1].append(op)
-                groups += [[]] if op in self._hosted else []
+                groups += [[]] if op in hosted else []
         known = [*body.inputs]
         for index, group in enumerate(groups):
-            if group and (op := group[0]) in self._hosted:
+            if group and (op := group[0]) in hosted:
                 yield from self._native(known, [x for x in op.reads if x not in body.constants])
-                yield _Stage(op.reads, op.outputs, self._hosted[op], op)
+                yield _Stage(op.reads, op.outputs, hosted[op], op)
                 known += filter(None, op.outputs)
             elif group:
                 later = {x for ops in groups[index + 1 :] for op in ops for x in op.reads}

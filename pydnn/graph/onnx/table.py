@@ -126,7 +126,7 @@ def definition(op: Operation, types: Sequence[G.Type | None] | None) -> Body | N
             data = schema.get_context_dependent_function_with_opset_version(
                 max(versions), op.proto.SerializeToString(), [p.SerializeToString() for p in protos]
             )
-        except (ValueError, RuntimeError):
+        except (ValueError, RuntimeError, onnx.shape_inference.InferenceError):
             return None
     elif schema.function_opset_versions:
         version = max(plain_versions, default=min(schema.function_opset_versions))
@@ -134,6 +134,9 @@ def definition(op: Operation, types: Sequence[G.Type | None] | None) -> Body | N
     else:
         return None
     function = onnx.FunctionProto.FromString(data)
+    for index, name in enumerate(function.output):
+        if not any(name in node.output for node in function.node):  # one that op leaves out
+            function.output[index] = function.input[0]
     given = _defaults(op) | {attribute.name: attribute for attribute in op.proto.attribute}
     return Parser(Tensors(None)).function(function, op.opsets, given) if function.node else None
 

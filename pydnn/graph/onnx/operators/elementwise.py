@@ -26,9 +26,12 @@ SIMPLE: dict[str, Callable[..., Node]] = {
     "Sqrt": G.sqrt,
     "Reciprocal": lambda x: 1 / x,
     "Exp": G.exp,
+    "Expm1": G.expm1,
     "Log": G.log,
+    "Log1p": G.log1p,
     "Sin": G.sin,
     "Cos": G.cos,
+    "Tan": lambda x: G.sin(x) / G.cos(x),
     "Atan": G.atan,
     "Erf": G.erf,
     "Floor": G.floor,
@@ -120,7 +123,13 @@ def gelu(x: Node, *, approximate: str) -> Node:
 def softmax(x: Node, *, op: Operation, axis: int) -> Node:
     first = axis_of(x, axis)
     axes = range(first, x.ndim if op.opset < 13 else first + 1)
-    return (G.softmax if op.op_type == "Softmax" else G.log_softmax)(x, axes)
+    if op.op_type == "Softmax":
+        return G.softmax(x, axes)
+    # The largest term, 1, stays out of the sum, so that a result near 0 keeps its digits.
+    shifted = x - G.reduce("max", x, axes)
+    is_top = shifted.equals(0)
+    ties = G.reduce("sum", G.cast(is_top, x.dtype), axes) - 1
+    return shifted - G.log1p(G.reduce("sum", G.where(is_top, 0, G.exp(shifted)), axes) + ties)
 
 
 @operator("Dropout")

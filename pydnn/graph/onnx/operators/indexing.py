@@ -12,8 +12,16 @@ from pydnn.graph.onnx.known import DependsOnData, dim, fixed, floats
 from pydnn.graph.onnx.model import Operation
 from pydnn.graph.onnx.operators.shapes import positions
 from pydnn.graph.onnx.table import along, axis_of, expect, operator
+from pydnn.graph.onnx.tensors import widened
 
-_COMBINATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_COMBINATIONS = {
+    "none": None,
+    "add": "add",
+    "mul": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "mean": "add",
+}
 
 
 def _valid(indices: Node, count: Dim, op: Operation) -> Node:
@@ -45,6 +53,10 @@ def _taken(x: Node, indices: Node, axis: int) -> Node:
 def _put(x: Node, indices: Node, updates: Node, reduction: str) -> Node:
     """Along axis 0. PyTorch exports the assignment to a slice in this way."""
     scattered = G.scatter(x, indices, updates, _COMBINATIONS[reduction])
+    if reduction == "mean":
+        ones, more = (G.full(each.shape, 1, x.dtype) for each in (x, updates))
+        counts = G.scatter(ones, indices, more, "add")
+        return scattered / counts if x.dtype.kind == "f" else G.quotient(scattered, counts)
     if reduction != "none" or (run := _progression(indices)) is None or run[1] != 1:
         return scattered
     before, _, after = G.split(x, [run[0], indices.size, x.shape[0] - run[0] - indices.size], 0)
@@ -128,15 +140,17 @@ def scatter_nd(
     return G.reshape(_put(rows, flat(offsets), updates, reduction), x.shape)
 
 
-@operator("OneHot")
+@operator("OneHot", is_typed=True)
 def one_hot(indices: Node, depth: Node, values: Node, *, axis: int) -> Node:
+    indices, depth = widened(indices), widened(depth)
     count = int(*floats(depth)) if depth.dtype.kind == "f" else dim(depth)
     expect(count > 0 and equal(values.size, 2), "expected a positive depth, and two values")
     axis = axis_of(indices.ndim + 1, axis)
     places = G.reshape(G.cast(indices, G.S64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     places = G.where(places < 0, places + G.size_value(count), places)
-    off, on = G.split(flat(values), [1, 1], 0)
-    return G.where(places.equals(along(G.iota(count), axis, places.ndim)), on, off)
+    off, on = G.split(flat(widened(values)), [1, 1], 0)
+    is_on = places.equals(along(G.iota(count), axis, places.ndim))
+    return G.cast(G.where(is_on, on, off), values.dtype)
 
 
 def valid_lengths(lengths: Node, rows: Dim, steps: Dim, op: Operation) -> Node:

@@ -38,8 +38,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    expect(a.ndim == b.ndim == 2, f"expected matrices, got {a.type} and {b.type}")
-    y = (G.transposed(a) if transA else a) @ (G.transposed(b) if transB else b) * alpha
+    expect(b.ndim == 2, f"B: expected a matrix, got {b.type}")
+    a = G.transposed(a) if transA and a.ndim > 1 else a
+    y = matmul(a, G.transposed(b) if transB else b) * alpha
     return y if c is None or not beta else y + G.broadcast(c * beta, y.shape)
 
 
