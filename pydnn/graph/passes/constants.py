@@ -4,8 +4,9 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.sizes import Size
 from pydnn.graph.evaluation import value_of
-from pydnn.graph.graph import Graph, with_sizes
+from pydnn.graph.graph import Graph
 from pydnn.graph.node import Node, broadcast, constant
 
 MOST_GROWTH = 1 << 20
@@ -50,6 +51,12 @@ def is_constant(node: Node) -> bool:
     return True
 
 
+def _has_symbols(attribute: object) -> bool:
+    if isinstance(attribute, tuple):
+        return any(map(_has_symbols, attribute))
+    return isinstance(attribute, Size)
+
+
 def _is_folded(node: Node) -> bool:
     return (node.inputs[0] if node.op == "broadcast" else node).op == "constant"
 
@@ -68,7 +75,7 @@ def _value(node: Node, inputs: list[Array], budget: int) -> Array | None:
         sizes = [x.size for x in (node, *node.inputs)]
         attrs = tuple(node.attrs.values())
         is_fixed = all(isinstance(n, int) for x in (node, *node.inputs) for n in x.shape)
-        if not is_fixed or with_sizes(attrs, {}) != attrs:
+        if not is_fixed or _has_symbols(attrs):
             return None
         size = max(map(int, sizes))
         work = int(node.size * node.inputs[1].size) if node.kind == "product" else size

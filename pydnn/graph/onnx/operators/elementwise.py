@@ -116,7 +116,10 @@ def is_infinite(x: Node, *, detect_negative: int, detect_positive: int) -> Node:
 
 @operator("Gelu", approximate=("none", "tanh"))
 def gelu(x: Node, *, approximate: str) -> Node:
-    return G.gelu(x, approximate == "tanh")
+    if approximate == "none":
+        return G.gelu(x)
+    # 1 + tanh(u) is 2·logistic(2u), which keeps its digits far below 0.
+    return x * G.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
 @operator("Softmax", "LogSoftmax")

@@ -56,7 +56,9 @@ def _put(x: Node, indices: Node, updates: Node, reduction: str) -> Node:
     if reduction == "mean":
         ones, more = (G.full(each.shape, 1, x.dtype) for each in (x, updates))
         counts = G.scatter(ones, indices, more, "add")
-        return scattered / counts if x.dtype.kind == "f" else G.quotient(scattered, counts)
+        if x.dtype.kind == "f":
+            return scattered / counts
+        return G.quotient(scattered, counts) - G.cast(G.remainder(scattered, counts) < 0, x.dtype)
     if reduction != "none" or (run := _progression(indices)) is None or run[1] != 1:
         return scattered
     before, _, after = G.split(x, [run[0], indices.size, x.shape[0] - run[0] - indices.size], 0)

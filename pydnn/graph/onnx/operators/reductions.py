@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 import pydnn.graph as G
 from pydnn.core.sizes import example
 from pydnn.graph import Node
@@ -43,6 +45,16 @@ def _in_floats(reduction: Reduction) -> Reduction:
     )
 
 
+def _length(x: Node, axes: Axes) -> Node:
+    """A power of two brings elements whose squares would overflow or vanish into range."""
+    peak, range_ = G.reduce("max", abs(x), axes), np.finfo(x.dtype).maxexp
+    large, shift = 2.0 ** (range_ * 3 // 8), 2.0 ** (range_ * 3 // 4)
+    scale = G.where(
+        peak > large, 1 / shift, G.where(peak < 1 / large, shift, G.full((), 1, x.dtype))
+    )
+    return G.sqrt(_sum((x * scale) * (x * scale), axes)) / scale
+
+
 def _log_sum_exp(x: Node, axes: Axes) -> Node:
     top = G.reduce("max", x, axes)
     top = G.where(abs(top) < math.inf, top, 0)
@@ -57,7 +69,7 @@ REDUCTIONS: dict[str, Reduction] = {
     "ReduceProd": lambda x, axes: G.reduce("prod", x, axes),
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": _in_floats(lambda x, axes: G.sqrt(_sum(x * x, axes))),
+    "ReduceL2": _in_floats(_length),
     "ReduceLogSum": _in_floats(lambda x, axes: G.log(_sum(x, axes))),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
 }
