@@ -55,7 +55,8 @@ def new_and_known(name: str, at: Callable[[int, int], Call], sizes: Sequence[Siz
 
 def numpy_cases(units: int) -> Iterator[Case]:
     def layer(is_ragged: bool) -> Callable[[int, int], Call]:
-        rnn = Rnn(Cell("lstm", *normal(2, units, 4, units) / units, normal(4, units)))
+        W, U = normal(2, units, 4, units) / units
+        rnn = Rnn(Cell("lstm", W, U, normal(4, units)))
 
         def at(T: int, N: int) -> Call:
             x, lengths = normal(T, N, units), RNG.integers(1, T + 1, N) if is_ragged else None

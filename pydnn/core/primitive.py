@@ -207,7 +207,7 @@ class Primitive:
         tensors = signature.complete(args)
         for name in signature.bounded:
             tensors[name] = signature.checked_indices(name, tensors[name])
-        for name in signature.sums and signature.sums_to_clear(args):
+        for name in signature.sums_to_clear(args) if signature.sums else ():
             tensors[name].fill(0)
         self._executor.run(tensors)
         return {name: tensors[name] for name in signature.outputs}

@@ -1,22 +1,23 @@
 """The program around the generated kernel: packed weights, tables, and rows for each thread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pydnn.codegen.dsl import Pitched
-from pydnn.codegen.gemm import PANEL, Panels, WidenedInt8, tile_rows
+from pydnn.codegen.gemm import Panels, Source, WidenedInt8, tile_rows
 from pydnn.codegen.runtime import (
     JitImplementation,
     Node,
     Planning,
     parallel,
     row_pitch,
+    run_once,
     useful_threads,
 )
 from pydnn.core.arithmetic import Interval, ceil_div, divide, round_up
-from pydnn.core.dtypes import Array
+from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import aligned_zeros
 from pydnn.core.signature import Slot
 from pydnn.fixed.formats import TABLE_BITS, Kind
@@ -90,21 +91,22 @@ def lookup_table(cell: Parameters, activation: str) -> Array:
 
 def _packed(cell: Parameters, w: Panels, u: Panels) -> Array:
     """Bytes: the panels of W, those of U, and the two rows of starting values."""
-    starts = _columns(cell.starts().astype(np.int32), w)
-    data = aligned_zeros(w.size + u.size + starts.nbytes, np.int8)
-    for offset, panels, matrix in ((0, w, cell.w), (w.size, u, cell.u)):
-        group, width = panels.precision.group, PANEL * panels.isa.lanes
-        columns = _columns(matrix.T, panels)
-        padded = np.pad(columns, [(0, -len(columns) % group), (0, -columns.shape[1] % width)])
-        ordered = padded.reshape(panels.groups, group, -1, width).transpose(2, 0, 3, 1)
-        data[offset : offset + ordered.size] = ordered.ravel()
-    data[w.size + u.size :] = starts.ravel().view(np.int8)
+
+    def by_gate(rows: Array) -> Array:
+        """From [gates · units, n] to [gates, padded units, n]."""
+        gates = rows.reshape(w.gates, cell.units, -1)
+        return np.pad(gates, [(0, 0), (0, w.units - cell.units), (0, 0)])
+
+    def program(planning: Planning) -> Iterator[Node]:
+        for name, panels, offset in (("w", w, 0), ("u", u, w.size)):
+            plain = planning.tensor(name, contiguous=None)
+            source = Source(plain.address, *plain.strides[::-1])
+            yield panels.pack(source, DataType.s8, planning.tensor("data").at(offset))
+
+    starts = np.empty((2, w.gates * w.units), np.int32)
+    starts[:, w.columns()] = by_gate(cell.starts().T).transpose(2, 0, 1)
+    data = aligned_zeros(w.size + u.size + starts.nbytes, np.uint8)
+    data[w.size + u.size :] = starts.ravel().view(np.uint8)
+    plain = {"w": by_gate(cell.w), "u": by_gate(cell.u)}
+    run_once(lambda planning: [*program(planning)], plain, {"data": data})
     return data
-
-
-def _columns(rows: Array, panels: Panels) -> Array:
-    """From [gate][unit] to [vector of units][gate][lane], along each row."""
-    gates = rows.reshape(len(rows), panels.gates, -1)
-    ordered = np.zeros((len(rows), panels.vectors * panels.isa.lanes), rows.dtype)
-    ordered[:, panels.columns()[:, : gates.shape[2]]] = gates
-    return ordered

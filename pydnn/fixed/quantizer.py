@@ -194,11 +194,9 @@ def _cell_that_fits(floats: _Floats, dx: int, dw: int, du: int, dz: int) -> Cell
         biases = [floats.b]
         if floats.kind is Kind.gru:  # undo quirk B
             biases.append(floats.b2 * 2.0 ** (_STATE_BITS + du - dx - dw))
-        formats = Formats(
-            dx=dx, dw=dw, du=du, db=min(_bits(*biases), dx + dw),
-            dz=min(dz, dx + dw, _STATE_BITS + du),
-            dc=TABLE_BITS if floats.kind is Kind.lstm else None,
-        )  # fmt: skip
+        db, sum_bits = min(_bits(*biases), dx + dw), min(dz, dx + dw, _STATE_BITS + du)
+        dc = TABLE_BITS if floats.kind is Kind.lstm else None
+        formats = Formats(dx=dx, dw=dw, du=du, db=db, dz=sum_bits, dc=dc)
         arrays = (
             to_int8(floats.w, dw),
             to_int8(floats.u, du),

@@ -27,8 +27,9 @@ class RefFixed(Implementation[Run], Executor):
         problem, kind = self.problem, self.problem.parameters.kind
         steps: dict[str, _Step] = {"simple": self._simple, "gru": self._gru, "lstm": self._lstm}
         state = [tensors[name].astype(np.int64) for name in kind.states]
-        lengths = tensors.get("lengths", np.full(problem.N, problem.T))[:, None]
-        for t in range(problem.T)[:: -1 if problem.reverse else 1]:
+        T, N, _ = tensors["x"].shape
+        lengths = tensors.get("lengths", np.full(N, T))[:, None]
+        for t in range(T)[:: -1 if problem.reverse else 1]:
             y, *new = steps[kind](tensors["x"][t].astype(np.int64), *state)
             is_live = t < lengths
             tensors["y"][t] = y * is_live

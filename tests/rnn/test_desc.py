@@ -1,5 +1,6 @@
 """What a descriptor accepts, and how it refuses the rest."""
 
+import copy
 import dataclasses
 import pickle
 
@@ -116,3 +117,29 @@ def test_8_bits_do_not_train():
 )
 def test_onednns_names_of_directions(name):
     assert small(direction=name) == small(direction=name.partition("_")[2])
+
+
+@pytest.mark.parametrize("cell", ["lstm", "augru"])
+def test_resized_is_the_descriptor_of_the_other_size(cell):
+    sizes = {"SLC": 4, "DIC": 5, "with_lengths": True, "direction": "concat", "clip": 2}
+    resized = RnnDesc.from_sizes(cell, T=3, MB=2, **sizes).resized(T=7).resized(MB=9)
+    arrays = {name: np.zeros(md.dims, md.dtype.numpy) for name, md in resized.tensors.items()}
+    built = RnnDesc(cell, direction="concat", clip=2, **arrays)
+    assert resized.dst_layer.dims == (7, 9, 10) and resized.lengths.dims == (9,)
+    assert {resized} == {built, pickle.loads(pickle.dumps(resized)), copy.deepcopy(resized)}
+    assert resized != resized.resized(T=8) and repr(resized) == repr(built)
+
+
+@pytest.mark.parametrize("T", [1, 3])
+def test_resized_keeps_the_order_of_the_axes(T):
+    tensors = RnnDesc.from_sizes("gru", T=T, MB=2, SLC=4, DIC=5).tensors
+    desc = RnnDesc("gru", **tensors | {"dst_layer": MemoryDesc((T, 2, 5), "f32", "ntc")})
+    pd = pydnn.rnn_fwd_pd(desc.resized(T=6, MB=7))
+    assert pd.md("dst_layer") == MemoryDesc((6, 7, 5), "f32", "ntc")
+
+
+def test_resized_checks_the_new_sizes():
+    desc = RnnDesc.from_sizes("lstm", T=1, MB=2, SLC=4, SIC=3, DIC=5)
+    for sizes, message in ({"T": 2}, "SIC: .* when T = 2"), ({"MB": -1}, "MB"), ({"T": 1.0}, "T"):
+        with pytest.raises(pydnn.InvalidArguments, match=message):
+            desc.resized(**sizes)

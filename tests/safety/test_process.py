@@ -21,7 +21,7 @@ def test_a_bound_call_keeps_its_arrays_and_its_code_alive():
         want = call()["dst_layer"].copy()
         args["src_layer"].resize((1280,), refcheck=False)  # the same memory in another shape
         del pd, args
-        kernel._specialized.cache_clear()
+        kernel._first_like.cache_clear()
         gc.collect()
         litter = [np.full(n, np.nan, "f") for n in (256, 1280, 49152) * 20]
         assert (call()["dst_layer"] == want).all()

@@ -99,7 +99,7 @@ class Program:
 
     def __init__(self, plan: Plan, words: Array) -> None:
         self.plan, self.result, self._words, self._team = plan, plan.result, words, team()
-        self._end, self.threads, cycles, _, _, scratch_at, _, self._size = _HEADER(words)
+        self._end, self.threads, cycles, _, _, scratch_at, _, self._size = _HEADER(words.data)
         self.scratch_size, self._is_brief = self._size - scratch_at, cycles < BRIEF_CYCLES
         fixed = address_of(words), plan.table_address, self._team.address, 0
         self.pack: Callable[..., bytes] = functools.partial(plan.pack, *fixed)

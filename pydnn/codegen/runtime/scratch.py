@@ -14,7 +14,7 @@ class Block:
 
     def __init__(self, bytes: Array) -> None:
         self.bytes, self.size = bytes, bytes.size
-        self.pointer = ctypes.byref(ctypes.c_char.from_buffer(bytes))
+        self.pointer = ctypes.byref(ctypes.c_char.from_buffer(bytes.data))
 
 
 _free: list[Block] = []
