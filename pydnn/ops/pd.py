@@ -30,12 +30,12 @@ class OpPrimitiveDesc(PrimitiveDesc[OpProblem[Desc]], Generic[Desc]):
     _optional_tensors = ("scale", "bias", "residual")
 
     def __init__(self, kind: type[Desc], desc: Desc, attr: Attr | None, impl: str | None) -> None:
-        from pydnn.ops.jit import JIT  # a program that uses no operator need not load their kernels
+        from pydnn.ops.jit import JitOp  # a program that uses no operator need not load graphs
 
         if not isinstance(desc, kind):
             raise InvalidArguments(f"desc: expected a {kind.__name__}, got {type(desc).__name__}")
         self._problem = problem = OpProblem(desc, as_attr(attr))
-        super().__init__(choose([*JIT[kind], RefOp], problem, impl), problem.slots())
+        super().__init__(choose([JitOp, RefOp], problem, impl), problem.slots())
 
     @property
     def desc(self) -> Desc:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import pydnn
 from pydnn import ops
-from pydnn.ops.jit import blocking
+from pydnn.codegen.runtime import threads as thresholds
 from tests.support.operators import PLACES, assert_jit_equals_ref, md
 
 EXAMPLES = int(os.environ.get("PYDNN_TEST_EXAMPLES", "40"))
@@ -25,7 +25,7 @@ shapes = st.lists(st.integers(1, 4) | st.integers(0, 37), min_size=2, max_size=4
 def _every_problem_is_split():
     threads = pydnn.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocking, "_LEAST_SHARE", 1)
+        patch.setattr(thresholds, "_LEAST_TASK", 1)
         yield
     pydnn.set_num_threads(threads)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from pydnn.codegen.isa import Isa
 from pydnn.core.sizes import Dim, example
+from pydnn.graph.lower.borders import has_simple_borders
 from pydnn.graph.lower.buffers import Buffer, View
 from pydnn.graph.lower.steps import Axis, Nest, Role, Statement, Step
 from pydnn.graph.lower.tiling import cycles
@@ -71,6 +72,8 @@ def _joined(producer: Nest, consumer: Nest) -> Nest | None:
         host.epilogue if is_epilogue else host.body
     ):
         return None
+    if not is_epilogue and any(each.op == "within" for each in host.body):
+        return None
     assert link.view and other.view
     if not (loops := _common_loops(host, link.view, guest, other.view, is_epilogue)):
         return None
@@ -79,6 +82,8 @@ def _joined(producer: Nest, consumer: Nest) -> Nest | None:
         return None
     is_host_first = host is producer
     host, guest = host.reindexed(sizes, host_axes), guest.reindexed(sizes, guest_axes)
+    if not has_simple_borders(host):
+        return None
     own = host.epilogue if is_epilogue else host.body
     ending = own[-1:] if host.epilogue and not is_epilogue else ()
     if is_host_first:

@@ -3,6 +3,7 @@
 A kernel holds only the numbers that shape its code, so that many nests share it.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from pydnn.codegen.runtime import useful_threads
 from pydnn.core.arithmetic import ceil_div, divide
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower import nest_kernel
+from pydnn.graph.lower.borders import regions
 from pydnn.graph.lower.buffers import COUNTING, Locate, View
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.expressions import Code
 from pydnn.graph.lower.steps import Nest, Role
 from pydnn.graph.lower.tiling import MOST_TAPS, WIDEST, Tiling, tiling
-from pydnn.graph.node import F32, with_axis
+from pydnn.graph.node import F32
 
 BYTES_PER_CYCLE = 16
 """Into a core, from beyond its first cache."""
@@ -34,8 +36,14 @@ def nest_cycles(nest: Nest, context: Context) -> Dim:
 
 
 def nest_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]:
-    chosen = tiling(nest, context.isa)
     threads = useful_threads(nest_cycles(nest, context), context.planning.threads)
+    calls = [_calls(region, threads, context, locate) for region in regions(nest)]
+    return [[*filter(None, task)] for task in itertools.zip_longest(*calls)]
+
+
+def _calls(nest: Nest, threads: int, context: Context, locate: Locate) -> list[Call]:
+    """At most one for each thread."""
+    chosen = tiling(nest, context.isa)
     nest, lane_axis = _in_loop_order(nest, chosen)
     grains = dict.fromkeys(nest.axes(Role.FREE), 1)
     if lane_axis in grains:
@@ -47,19 +55,14 @@ def nest_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]
         counts = [ceil_div(example(nest.sizes[axis]), grain) for axis, grain in grains.items()]
         axis = [*grains][axis_to_divide(counts, threads)]
         cuts = divide(nest.sizes[axis], threads, grains[axis])
-        parts = [part_of(nest, axis, cut.start, cut.size) for cut in cuts if cut.size != 0]
-    return [[_call(part, chosen, lane_axis, context, locate)] for part in parts]
+        parts = [nest.part(axis, cut.start, cut.size) for cut in cuts if cut.size != 0]
+    return [_call(part, chosen, lane_axis, context, locate) for part in parts]
 
 
 def axis_to_divide(counts: Sequence[int], threads: int) -> int:
     """The first, and so outermost, that divides about evenly. Failing that, the longest."""
     even = (n for n, count in enumerate(counts) if count % threads == 0 or count >= 6 * threads)
     return next(even, counts.index(max(counts)))
-
-
-def part_of(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
-    sizes = with_axis(nest.sizes, axis, size)
-    return nest.with_views(lambda view: view.moved(axis, start), sizes=sizes)
 
 
 def operands(code: Code, context: Context, locate: Locate) -> dict[str, Any]:

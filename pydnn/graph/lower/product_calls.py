@@ -30,7 +30,6 @@ from pydnn.graph.lower.nest_calls import (
     BYTES_PER_CYCLE,
     nest_tasks,
     operands,
-    part_of,
     simple_stride,
 )
 from pydnn.graph.lower.product_kernel import (
@@ -128,7 +127,7 @@ def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Cal
     if gemm.group_axes:
         axis, whole = gemm.group_axes[0], Interval(0, gemm.columns)
         cuts = divide(nest.sizes[axis], other_parts)
-        others = [(part_of(nest, axis, cut.start, cut.size), whole) for cut in cuts]
+        others = [(nest.part(axis, cut.start, cut.size), whole) for cut in cuts]
     else:
         others = [(nest, cut) for cut in divide(gemm.columns, other_parts, PANEL * lanes)]
     return [

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from pydnn.codegen.runtime import dense_strides
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.graph import Graph, in_order
+from pydnn.graph.lower.borders import unpadded, windows_on_padding
 from pydnn.graph.lower.buffers import COUNTING, Buffer, View
 from pydnn.graph.lower.expressions import is_native
 from pydnn.graph.lower.steps import Nest, Opaque, Role, Statement, Step, load, statement, store
@@ -196,17 +197,17 @@ class _Selection:
 
     def _computed(self, node: Node) -> View:
         """An elementwise node or a reduction, with all that is inlined into it."""
-        made: dict[Node, Statement] = {}
+        made, bounds = self._without_padding(node)
         nodes = in_order([node], _Outside(self._inlined, node))
         inside = [x for x in nodes if x in self._inlined or x is node]
         for x in nodes:
             if x in inside:
                 attrs = () if x.op in COMBINE else tuple(x.attrs.items())
                 made[x] = statement(x.op, x.dtype, *(made[y] for y in x.inputs), attrs=attrs)
-            else:
+            elif x not in made:
                 made[x] = self._read(x)
-        shape, body = node.inputs[0].shape, [*made.values()]
-        views = [each.view for each in body if each.view]
+        shape, body = node.inputs[0].shape, [*bounds, *made.values()]
+        views = [each.view for each in made.values() if each.view]
         main = max(views, key=lambda view: _weight(view, shape), default=None)
         result = View.temporary(node.type, main and main.order(node.shape))
         if node.op not in COMBINE:
@@ -217,6 +218,16 @@ class _Selection:
         roles = dict.fromkeys(axes, Role.REDUCED)
         self._add(node, shape, body, [store(kept, body[-1])], roles, inside)
         return result
+
+    def _without_padding(self, node: Node) -> tuple[dict[Node, Statement], list[Statement]]:
+        """For a reduction that can leave padding out: the load of its windows, and their bounds."""
+        if node.op not in COMBINE or not (found := windows_on_padding(node)):
+            return {}, []
+        seen, pad = found
+        if pad in self._views or not (seen is node.inputs[0] or node.inputs[0] in self._inlined):
+            return {}, []
+        statements = unpadded(seen, pad, self.view(pad.inputs[0]), node.attrs["axes"])
+        return ({seen: statements[-1]}, statements[:-1]) if statements else ({}, [])
 
     def _product(self, node: Node) -> View:
         (a, panels), rank = node.inputs, node.ndim - 1

@@ -16,7 +16,7 @@ from pydnn.codegen import runtime
 from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim
 from pydnn.graph.lower.buffers import Buffer, Locate, View
-from pydnn.graph.node import Node, Shape, volume
+from pydnn.graph.node import Node, Shape, volume, with_axis
 
 
 class Role(enum.Enum):
@@ -33,7 +33,7 @@ class Role(enum.Enum):
 
 class Statement(NamedTuple):
     op: str
-    """"load", "store", "number", "same", or an operator of the table."""
+    """"load", "store", "number", "same", "within", "product", or an operator of the table."""
     name: int
     dtype: np.dtype[Any]
     operands: tuple[int, ...] = ()
@@ -106,7 +106,7 @@ class Nest:
 
     @property
     def description(self) -> str:
-        plumbing = ("load", "store", "number", "same", "detach")
+        plumbing = ("load", "store", "number", "same", "within", "detach")
         ops = dict.fromkeys(each.op for each in self.statements if each.op not in plumbing)
         return f"{' '.join(ops) or 'copy'} {list(self.sizes)}"
 
@@ -131,6 +131,10 @@ class Nest:
 
         roles = tuple(self.roles[axis[0]] if axis else Role.FREE for axis in axes)
         return self.with_views(change, sizes=tuple(sizes), roles=roles)
+
+    def part(self, axis: int, start: Dim, size: Dim) -> "Nest":
+        sizes = with_axis(self.sizes, axis, size)
+        return self.with_views(lambda view: view.moved(axis, start), sizes=sizes)
 
     def coalesced(self) -> "Nest":
         """With as few loops as will do."""

@@ -23,6 +23,7 @@ _ACROSS_LANES = 12
 _SQUARE = 4
 _CHEAP_BODY = 10
 _WORTH_BLOCKING = 30_000
+_MOST_ROWS = 8
 _COSTS = {"number": 0, "same": 0, "product": 0, "divide": 8, "sqrt": 10, "root": 10}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "logistic", "atan"), 14)
 _COSTS |= dict.fromkeys(("erf", "softplus", "power", "sin", "cos", "quotient", "remainder"), 30)
@@ -111,7 +112,7 @@ def _in_squares(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling | N
         return None
     views = [each.view for each in scattered if each.view]
     row = next((a for a in range(len(sizes)) if all(is_contiguous(v, a) for v in views)), None)
-    if row is None or any(view.buffer.dtype.kind != "f" for view in views):
+    if row is None or any(view.buffer.dtype.kind == "b" for view in views):
         return None
     side = min(isa.lanes, 1 << (min(sizes[axis], sizes[row]).bit_length() - 1))
     if side < 4 or not (nest.sizes[axis] >= side and nest.sizes[row] >= side):
@@ -127,7 +128,7 @@ def _in_squares(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling | N
 
 def _may_be_in_place(nest: Nest) -> bool:
     """A last tile overlaps the one before it, which would then read its own results."""
-    given = [each for each in nest.body if each.view and each.view.buffer.address]
+    given = [each for each in nest.statements if each.view and each.view.buffer.address]
     loaded, stored = (
         {each.view.strides for each in given if each.view and each.op == op}
         for op in ("load", "store")
@@ -144,9 +145,11 @@ def _blocked(nest: Nest, sizes: list[int], plain: Tiling, isa: Isa) -> Tiling:
         return plain
     for row in nest.axes(Role.FREE):
         if row != axis and sizes[row] > 2 and _slides(nest, row, reduced):
-            most = isa.geometry.registers // 4 + 2
-            rows = ceil_div(sizes[row], ceil_div(sizes[row], min(most, 8)))
-            if nest.sizes[row] >= rows:
+            most = min(isa.geometry.registers // 4 + 2, _MOST_ROWS)
+            rows = ceil_div(sizes[row], ceil_div(sizes[row], most))
+            if _may_be_in_place(nest):
+                rows = max(n for n in range(1, most + 1) if nest.sizes[row] % n == 0)
+            if nest.sizes[row] >= rows > 1:
                 return plain._replace(vectors=1, row_axis=row, rows=rows)
     return plain
 

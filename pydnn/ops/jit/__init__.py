@@ -1,34 +1,37 @@
-"""The generated operators. From the bottom up:
+"""The generated operators. Each is a small graph, which `pydnn.graph` lowers like any other.
 
-blocking        the rules that size blocks and share out work
-views, nest     strided tensors, and loops over several at once
-elementwise     y = relu(scale·x + bias + residual), and copies between layouts and types
-epilogue        the same function at the end of a window's kernel
+graphs          what each descriptor computes
 weights         packed filters
-gemm, sliding   convolution on the tile; depthwise convolution and pooling
-normalization   softmax and the L2 norm
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pydnn.ops import pointwise, spatial
-from pydnn.ops.base import OpDesc
-from pydnn.ops.jit.elementwise import JitAdd, JitBatchNorm, JitConcat, JitRelu, JitReorder
-from pydnn.ops.jit.gemm import JitGemm
-from pydnn.ops.jit.normalization import JitL2Norm, JitSoftmax
-from pydnn.ops.jit.sliding import JitDepthwise, JitPool
-from pydnn.ops.jit.views import JitOp
+from pydnn.codegen.runtime import JitImplementation, Node, Planning
+from pydnn.core.signature import Slot
+from pydnn.graph import Graph, cast, parameter
+from pydnn.graph.lower.context import Context
+from pydnn.graph.lower.program import lowered
+from pydnn.ops.base import OpProblem
+from pydnn.ops.jit.graphs import Operands, result
+from pydnn.ops.jit.weights import DepthwiseLayout, FilterLayout, layout_for
 
-JIT: Mapping[type[OpDesc], Sequence[type[JitOp[Any]]]] = {
-    spatial.ConvDesc: [JitDepthwise, JitGemm],
-    spatial.InnerProductDesc: [JitGemm],
-    spatial.PoolDesc: [JitPool],
-    pointwise.AddDesc: [JitAdd],
-    pointwise.BatchNormDesc: [JitBatchNorm],
-    pointwise.ConcatDesc: [JitConcat],
-    pointwise.L2NormDesc: [JitL2Norm],
-    pointwise.ReluDesc: [JitRelu],
-    pointwise.ReorderDesc: [JitReorder],
-    pointwise.SoftmaxDesc: [JitSoftmax],
-}
+
+class JitOp(JitImplementation[OpProblem[Any]]):
+    def slots(self) -> list[Slot]:
+        return self.problem.slots()
+
+    def layout(self, name: str) -> FilterLayout | DepthwiseLayout:
+        return layout_for(self.problem.desc, self.isa)
+
+    def program(self, planning: Planning) -> Sequence[Node]:
+        if not self.problem.desc.dst.size:
+            return []
+        tensors = {slot.name: planning.tensor(slot.name, contiguous=None) for slot in self.slots()}
+        dst = tensors.pop("dst")
+        if is_packed := "weights" in tensors and tensors["weights"].is_packed:
+            tensors["weights"] = self.layout("weights").tensor(tensors["weights"].address)
+        inputs = {name: parameter(name, each.dims, each.dtype) for name, each in tensors.items()}
+        operands = Operands(inputs, is_packed, self.problem.filter_step, self.isa.lanes)
+        graph = Graph((*inputs.values(),), (cast(result(self.problem.desc, operands), dst.dtype),))
+        return lowered(graph, [*tensors.values()], [dst], Context(planning, self.isa))
