@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.core.arithmetic import ceil_div
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import integer, sequence
 
@@ -37,20 +36,9 @@ class Axis(NamedTuple):
         return (self.out - 1) * self.stride + self.reach
 
     @property
-    def is_padded(self) -> bool:
-        return self.before > 0 or self.extent > self.size
-
-    @property
     def covered(self) -> range:
         """The part of the extent that is not padding."""
         return range(min(self.before, self.extent), min(self.before + self.size, self.extent))
-
-    @property
-    def interior(self) -> range:
-        """The outputs whose windows hold no padding."""
-        first = min(ceil_div(self.before, self.stride), self.out)
-        stop = (self.before + self.size - self.reach) // self.stride + 1
-        return range(first, max(first, min(stop, self.out)))
 
 
 def window_axes(
@@ -80,12 +68,6 @@ def window_axes(
             f"dilations, got shape {(N, C, *spans)}"
         )
     return axes
-
-
-def as_plane(axes: Sequence[Axis]) -> tuple[Axis, Axis]:
-    """Height and width. A signal is an image of one row."""
-    *_, height, width = Axis(), Axis(), *axes
-    return height, width
 
 
 def window_word(axes: Sequence[Axis]) -> str:

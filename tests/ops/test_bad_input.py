@@ -112,7 +112,8 @@ def test_each_tensor_is_checked_before_anything_is_written(desc):
     primitive, good = pd.create(), inputs_of(pd) | {"dst": np.full(desc.dst.dims, 7, "f")}
     for name, array in good.items():
         wrong = [array[:-1], array[None], array.astype("d"), array.astype(">f4"), "text"]
-        wrong.append(np.broadcast_to(array, array.shape) if name == "dst" else None)
+        if name not in ("scale", "bias", "residual"):  # None leaves these out
+            wrong.append(np.broadcast_to(array, array.shape) if name == "dst" else None)
         for value in wrong:
             for call in primitive.execute, primitive.bind:
                 with pytest.raises(InvalidArguments, match=f"^{name}: "):

@@ -42,7 +42,6 @@ def windows_on_padding(reduction: Node) -> tuple[Node, Node] | None:
     is_worth_it = (
         pad.attrs["value"] == identity(reduction.op, reduction.dtype)
         and all(isinstance(number, int) for number in numbers)
-        and math.prod(sum(pair) + 1 for pair in widths) <= _MOST_REGIONS
         and example(pad.size) >= _LEAST_ELEMENTS
     )
     return (seen, pad) if is_worth_it else None
@@ -68,10 +67,15 @@ def unpadded(seen: Node, pad: Node, inner: View, reduced: Shape) -> list[Stateme
             bounds.append(statement("within", S64, attrs=(size,), view=counter))
     roles = [Role.REDUCED if axis in reduced else Role.FREE for axis in range(seen.ndim)]
     view = through(inner)
-    sizes = seen.shape
-    return (
-        [*bounds, load(view)] if view and all(_is_simple(b, sizes, roles) for b in bounds) else None
+    if view is None or not all(_is_simple(bound, seen.shape, roles) for bound in bounds):
+        return None
+    counts = (
+        min(sum(pair) + 1, *(2 * example(seen.shape[a]) + 1 for a in _moving(bound, seen.shape)))
+        for pair, bound in zip(filter(any, pad.attrs["widths"]), bounds, strict=True)
     )
+    is_mostly_padding = example(pad.size) > _MOST_REGIONS * example(pad.inputs[0].size)
+    is_worth_it = math.prod(counts) <= _MOST_REGIONS ** (1 + is_mostly_padding)
+    return [*bounds, load(view)] if is_worth_it else None
 
 
 def has_simple_borders(nest: Nest) -> bool:
@@ -118,9 +122,9 @@ def _cut(nest: Nest, bound: Statement) -> Iterator[Nest]:
     while at < count:
         corner = int(start) + at * stride
         first, stop = (min(max(ceil_div(edge - corner, dilation), 0), taps) for edge in (0, size))
-        alike = (
-            (size - 1 - corner - (taps - 1) * dilation) // stride + 1 if stop - first == taps else 1
-        )
-        part, alike = nest.part(tap, first, stop - first), min(alike, count - at)
+        # The windows until one more tap enters, or the last one leaves.
+        edges = [(0, first - 1)] * (first > 0) + [(size, stop - 1)] * (stop > 0)
+        ahead = (ceil_div(edge - corner - n * dilation, stride) for edge, n in edges)
+        part, alike = nest.part(tap, first, stop - first), min([count - at, *ahead])
         yield part if window is None else part.part(window, at, alike)
         at += alike
