@@ -52,6 +52,11 @@ CASES = {
     "iota": (lambda x: x * G.cast(G.iota(40), "f"), (3, 40)),
     "softmax of rows": (lambda x: G.softmax(x, [1]), (3, 150)),
     "softmax of columns": (lambda x: G.log_softmax(x, [0]), (11, 70)),
+    "softmax in blocks": (lambda x: [G.softmax(x, [1]), G.softmax(x + 1, [0])], (301, 290)),
+    "windows on padding": (
+        lambda x: pooled("max", G.pad(x, [(0, 0), (2, 1), (4, 1), (0, 0)], -np.inf), 3, 2),
+        (1, 13, 14, 20),
+    ),
     "norm": (lambda x: G.standardize(x, [0, 2], 1e-5) * weights(5), (3, 4, 5)),
     "integer reductions": (lambda x: [G.reduce(op, x, [1]) for op in ("min", "prod")], s64(2, 5)),
     "no terms": (lambda x: [G.reduce("sum", x, [1]), x + 1], (3, 0)),

@@ -19,6 +19,7 @@ from pydnn.codegen.dsl.values import (
     fma,
     instruction,
     intrinsic,
+    maximum,
     minimum,
     select,
 )
@@ -46,11 +47,11 @@ def sign(x: Value) -> Value:
 
 
 def larger(a: Value, b: Value) -> Value:
-    return select((a < b) | b.is_nan() if a.type.is_float else a < b, b, a)
+    return select(b.is_nan(), b, maximum(a, b)) if a.type.is_float else maximum(a, b)
 
 
 def smaller(a: Value, b: Value) -> Value:
-    return select((a > b) | b.is_nan() if a.type.is_float else a > b, b, a)
+    return select(b.is_nan(), b, minimum(a, b)) if a.type.is_float else minimum(a, b)
 
 
 def quotient(a: Value, b: Value) -> Value:

@@ -6,7 +6,6 @@ outputs = runner(inputs)
 """
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -31,7 +30,7 @@ from pydnn.core.memory import address_of
 from pydnn.graph.graph import Graph
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.program import arguments_for, stages, steps_of
-from pydnn.graph.lower.steps import Nest
+from pydnn.graph.lower.steps import Opaque
 from pydnn.graph.passes import prepared
 
 _PROFILE_SECONDS = 0.2
@@ -108,7 +107,7 @@ class Engine:
         threads: int | None = None,
         fpmath: str | None = None,
     ) -> None:
-        self._threads, self._lock = threads or 0, threading.Lock()
+        self._threads = threads or 0
         self._plan = functools.partial(
             _plan, build, current_isa(), FpMath.parse("fpmath", fpmath or "strict")
         )
@@ -119,13 +118,8 @@ class Engine:
         names, values = tuple(sizes), tuple(sizes.values())
         if (plans := self._plans.get(names)) is None:
             plans = self._plans.setdefault(names, Plans(self._plan, names))
-        lock, threads = self._lock, self._threads
-
-        def find(is_timed: bool) -> Program:
-            with lock:
-                return plans.find(values, (key, is_timed), threads)
-
-        return Runner(find)
+        threads = self._threads
+        return Runner(lambda is_timed: plans.find(values, (key, is_timed), threads))
 
 
 def _plan(
@@ -143,7 +137,7 @@ def _plan(
         Timing(
             step.description,
             tuple(dict.fromkeys(filter(None, map(ready.labels.get, step.nodes)))),
-            isinstance(step, Nest) or step.is_native,
+            not isinstance(step, Opaque) or step.is_native,
             0.0,
         )
         for step, _, _ in parts

@@ -138,6 +138,11 @@ def run(
         if line.op in ("load", "count"):
             values[index] = memory.load(line, operands[0] if operands else None)
         elif line.op == "store":
+            source = lines[line.operands[0]]
+            if (source.op, line.dtype) == ("cast", "float16") and lines[
+                source.operands[0]
+            ].dtype == "float32":
+                operands[0] = values[source.operands[0]]  # storing it will round it
             memory.store(line, operands[0], operands[1] if operands[1:] else None)
         elif line.op == "number":
             values[index] = constant(line.attrs[0], register_type(line.dtype))

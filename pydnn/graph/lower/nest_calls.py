@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydnn.codegen.compile import Call
-from pydnn.codegen.runtime import useful_threads
-from pydnn.core.arithmetic import ceil_div, divide
+from pydnn.codegen.runtime import Repeat, useful_threads
+from pydnn.core.arithmetic import Interval, ceil_div, divide
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower import nest_kernel
 from pydnn.graph.lower.borders import regions
 from pydnn.graph.lower.buffers import COUNTING, Locate, View
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.expressions import Code
-from pydnn.graph.lower.steps import Nest, Role
+from pydnn.graph.lower.steps import Chain, Nest, Role
 from pydnn.graph.lower.tiling import MOST_TAPS, WIDEST, Tiling, tiling
 from pydnn.graph.node import F32
 
@@ -41,10 +41,32 @@ def nest_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]
     return [[*filter(None, task)] for task in itertools.zip_longest(*calls)]
 
 
+def chain_cycles(chain: Chain, context: Context) -> Dim:
+    return sum(nest_cycles(nest, context) for nest in chain.nests)
+
+
+def chain_tasks(chain: Chain, context: Context, locate: Locate) -> list[list[Repeat]]:
+    def call(nest: Nest, axis: int, rows: Interval) -> Call:
+        chosen = tiling(nest, context.isa)
+        nest, order = _in_loop_order(nest.part(axis, rows.start, rows.size), chosen)
+        axis = order.index(axis)
+        kernel, arguments, _ = _call(nest, chosen, order, context, locate, axis)
+        pitches = tuple(0 if v.buffer in chain.own else v.strides[axis] for v in nest.views)
+        return kernel(arguments, block=chain.block, pitches=pitches)
+
+    def task(rows: Interval) -> list[Repeat]:
+        body = [call(*pair, rows) for pair in zip(chain.nests, chain.axes, strict=True)]
+        return [Repeat(body, ceil_div(rows.size, chain.block), chain.block, from_zero=True)]
+
+    threads = useful_threads(chain_cycles(chain, context), context.planning.threads)
+    return [task(rows) for rows in divide(chain.rows, threads, chain.block)]
+
+
 def _calls(nest: Nest, threads: int, context: Context, locate: Locate) -> list[Call]:
     """At most one for each thread."""
     chosen = tiling(nest, context.isa)
-    nest, lane_axis = _in_loop_order(nest, chosen)
+    nest, order = _in_loop_order(nest, chosen)
+    lane_axis = order.index(chosen.lane_axis)
     grains = dict.fromkeys(nest.axes(Role.FREE), 1)
     if lane_axis in grains:
         grains[lane_axis] = chosen.lanes
@@ -56,7 +78,7 @@ def _calls(nest: Nest, threads: int, context: Context, locate: Locate) -> list[C
         axis = [*grains][axis_to_divide(counts, threads)]
         cuts = divide(nest.sizes[axis], threads, grains[axis])
         parts = [nest.part(axis, cut.start, cut.size) for cut in cuts if cut.size != 0]
-    return [_call(part, chosen, lane_axis, context, locate) for part in parts]
+    return [_call(part, chosen, order, context, locate) for part in parts]
 
 
 def axis_to_divide(counts: Sequence[int], threads: int) -> int:
@@ -78,7 +100,7 @@ def simple_stride(view: View, axis: int) -> int | None:
     return stride if isinstance(stride, int) and stride in simple else None
 
 
-def _in_loop_order(nest: Nest, chosen: Tiling) -> tuple[Nest, int]:
+def _in_loop_order(nest: Nest, chosen: Tiling) -> tuple[Nest, list[int | None]]:
     """Results are written in order, and the terms of each are read in order."""
     written = next(s.view for s in reversed(nest.statements) if s.view and s.op == "store")
     kept = [a for a, role in enumerate(nest.roles) if role is not Role.REDUCED]
@@ -92,10 +114,18 @@ def _in_loop_order(nest: Nest, chosen: Tiling) -> tuple[Nest, int]:
     order: list[int | None] = [*kept, *[None] * (chosen.lane_axis is None), *reduced]
     sizes = [1 if axis is None else nest.sizes[axis] for axis in order]
     axes = [None if axis is None else (axis, 1) for axis in order]
-    return nest.reindexed(sizes, axes), order.index(chosen.lane_axis)
+    return nest.reindexed(sizes, axes), order
 
 
-def _call(nest: Nest, chosen: Tiling, lane_axis: int, context: Context, locate: Locate) -> Call:
+def _call(
+    nest: Nest,
+    chosen: Tiling,
+    order: Sequence[int | None],
+    context: Context,
+    locate: Locate,
+    stepped_axis: int | None = None,
+) -> Call:
+    lane_axis = order.index(chosen.lane_axis)
     code, reduced = Code.of(nest.statements), nest.axes(Role.REDUCED)
     terms = nest.size(reduced) // (chosen.lanes * chosen.vectors if lane_axis in reduced else 1)
     is_sum = bool(reduced) and (nest.body[-1].op, nest.body[-1].dtype) == ("sum", F32)
@@ -104,7 +134,7 @@ def _call(nest: Nest, chosen: Tiling, lane_axis: int, context: Context, locate: 
     width = nest.sizes[lane_axis]
     vectors = chosen.vectors
     is_short = isinstance(width, int) and width <= (WIDEST + 1) * chosen.lanes
-    if is_short and not (is_long or chosen.is_square):
+    if is_short and not (is_long or chosen.is_square or lane_axis == stepped_axis):
         fixed.append(lane_axis)
         vectors = min(vectors, ceil_div(example(width), chosen.lanes))
     # Loads are shared only where it is known how far apart they are.
@@ -134,6 +164,7 @@ def _call(nest: Nest, chosen: Tiling, lane_axis: int, context: Context, locate: 
         chosen.rows,
         chosen.is_square,
         is_long,
+        stepped_axis,
     )
     numbers = {"sizes": nest.sizes, "strides": tuple(view.strides for view in code.views)}
     return nest_kernel.nest(context.isa, form)(numbers | operands(code, context, locate))

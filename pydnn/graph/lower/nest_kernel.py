@@ -57,6 +57,8 @@ class Form(NamedTuple):
     """Turns of the loop before the lanes' that a tile takes. The last tile overlaps."""
     is_square: bool
     is_long: bool
+    stepped_axis: int | None
+    """In a chain: the loop of which a call takes only the block that begins at the current step."""
 
 
 class _Cursor(NamedTuple):
@@ -120,6 +122,11 @@ class _Nest:
             Pointer.at(places.integer(n)) if x.op == "count" else places.pointer(n)
             for n, x in enumerate(accesses)
         )
+        if (axis := form.stepped_axis) is not None:
+            block, pitches = args.integer("block"), args.integers("pitches", len(pointers))
+            size = minimum(self._sizes[axis] - args.step, block)
+            self._sizes = (*self._sizes[:axis], size, *self._sizes[axis + 1 :])
+            pointers = tuple(map(Pointer.plus_bytes, pointers, (args.step * n for n in pitches)))
         self._start = _Cursor(pointers, (0,) * len(pointers))
         self._held = {
             index: loaded(line, pointers[line.slot], 0, Lanes(1))

@@ -26,12 +26,13 @@ from pydnn.graph.evaluation import value_of
 from pydnn.graph.graph import Graph, replaced
 from pydnn.graph.lower.arena import allocated
 from pydnn.graph.lower.buffers import Locate, View, resident
+from pydnn.graph.lower.chains import chained
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.fusion import fused
-from pydnn.graph.lower.nest_calls import nest_cycles, nest_tasks
+from pydnn.graph.lower.nest_calls import chain_cycles, chain_tasks, nest_cycles, nest_tasks
 from pydnn.graph.lower.product_calls import product_cycles, product_tasks
 from pydnn.graph.lower.selection import selected
-from pydnn.graph.lower.steps import Opaque, Step
+from pydnn.graph.lower.steps import Chain, Opaque, Step
 from pydnn.graph.node import Node, Type, parameter
 from pydnn.graph.passes import prepared
 
@@ -60,7 +61,8 @@ def steps_of(
     """For a graph that has been `prepared`."""
     given = {tensor: View.of(tensor) for tensor in (*inputs, *outputs)}
     views = ([given[tensor] for tensor in tensors] for tensors in (inputs, outputs))
-    return fused(selected(graph, *views, functools.partial(_opaque, context)), context.isa)
+    steps = fused(selected(graph, *views, functools.partial(_opaque, context)), context.isa)
+    return chained(steps, context.isa, context.planning.threads)
 
 
 def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
@@ -79,6 +81,10 @@ def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
     def stage(step: Step) -> Stage:
         if isinstance(step, Opaque):
             return Stage(step, step.program(locate), _UNKNOWN_CYCLES)
+        if isinstance(step, Chain):
+            return Stage(
+                step, parallel(chain_tasks(step, context, locate)), chain_cycles(step, context)
+            )
         tasks, cycles = (
             (product_tasks, product_cycles) if step.is_product else (nest_tasks, nest_cycles)
         )

@@ -158,6 +158,38 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
+class Chain:
+    """Nests that take turns at a block of rows."""
+
+    nests: tuple[Nest, ...]
+    axes: tuple[int, ...]
+    """Each one's loop over the rows."""
+    block: int
+    own: frozenset[Buffer]
+    """Those that nothing else reads, so that each block can take the place of the last."""
+
+    @property
+    def rows(self) -> Dim:
+        return self.nests[0].sizes[self.axes[0]]
+
+    @property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset(buffer for nest in self.nests for buffer in nest.reads)
+
+    @property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(buffer for nest in self.nests for buffer in nest.writes)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(node for nest in self.nests for node in nest.nodes)
+
+    @property
+    def description(self) -> str:
+        return ", then ".join(nest.description for nest in self.nests)
+
+
+@dataclass(frozen=True, eq=False)
 class Opaque:
     """A step that fuses with nothing: a scan, a branch, a loop, or one that NumPy takes."""
 
@@ -169,4 +201,4 @@ class Opaque:
     is_native: bool = True
 
 
-Step: TypeAlias = Nest | Opaque
+Step: TypeAlias = Nest | Chain | Opaque
