@@ -11,6 +11,7 @@ A choice that depends on a size is made for an example, and leaves a guard:
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ from typing import Any, NamedTuple, TypeAlias, Union
 from pydnn.core.errors import InvalidArguments
 
 Dim: TypeAlias = Union[int, "Size"]
+
+_REMEMBERED = 4096
 
 
 class Undecided(InvalidArguments):
@@ -38,12 +41,12 @@ Monomial: TypeAlias = tuple[Factor, ...]
 
 
 class Size:
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_text", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
         """Products of factors, each with its coefficient. The highest degree comes first."""
-        self._hash = hash(terms)
+        self._hash, self._text = hash(terms), ""
 
     def __hash__(self) -> int:
         return self._hash
@@ -55,27 +58,23 @@ class Size:
         return isinstance(other, Size) and self.terms == other.terms
 
     def __repr__(self) -> str:
-        words = (
-            "*".join(map(repr, factors if factors and times == 1 else (times, *factors)))
-            for factors, times in self.terms
-        )
-        return " + ".join(words).replace("+ -", "- ")
+        if not self._text:  # kept, since terms are sorted by it
+            words = (
+                "*".join(map(repr, factors if factors and times == 1 else (times, *factors)))
+                for factors, times in self.terms
+            )
+            self._text = " + ".join(words).replace("+ -", "- ")
+        return self._text
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Size):
             return NotImplemented
-        total = Counter(dict(self.terms))
-        total.update(dict(_terms(other)))
-        return _polynomial(total)
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Size):
             return NotImplemented
-        total: Counter[Monomial] = Counter()
-        for left, a in self.terms:
-            for right, b in _terms(other):
-                total[tuple(sorted(left + right, key=repr))] += a * b
-        return _polynomial(total)
+        return self if other == 1 else _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -243,6 +242,24 @@ def _is_not_negative(size: Dim) -> bool:
     if isinstance(guard, Size) and guard not in (guards := _EXAMPLE.get()[1]):
         guards.append(guard)
     return answer
+
+
+# Planning does the same arithmetic over and over: for each task, and for each class of sizes.
+@functools.lru_cache(_REMEMBERED)
+def _sum(a: Size, b: Dim) -> Dim:
+    total = dict(a.terms)
+    for factors, times in _terms(b):
+        total[factors] = total.get(factors, 0) + times
+    return _polynomial(total)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _product(a: Size, b: Dim) -> Dim:
+    total: Counter[Monomial] = Counter()
+    for left, m in a.terms:
+        for right, n in _terms(b):
+            total[tuple(sorted(left + right, key=repr)) if right else left] += m * n
+    return _polynomial(total)
 
 
 def _terms(size: Dim) -> tuple[tuple[Monomial, int], ...]:

@@ -19,6 +19,7 @@ import functools
 import hashlib
 import inspect
 import json
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec
@@ -29,6 +30,7 @@ from pydnn.codegen.dsl import Arguments, function, ir
 from pydnn.codegen.dsl.arguments import Parameter
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.locks import exclusively
+from pydnn.core.lazy import Keyed
 
 P = ParamSpec("P")
 
@@ -156,7 +158,16 @@ def kernel(
 
 
 def _family(emit: Callable[..., Arguments | None]) -> Callable[..., Kernel]:
-    return lambda isa, *spec: _first_like(Kernel(emit, isa, spec))
+    def specialized(isa: Isa, *spec: Any) -> Kernel:
+        return _of_these_objects(Keyed((emit, isa, *map(id, spec)), (emit, isa, spec)))
+
+    return specialized
+
+
+@functools.lru_cache(64)
+def _of_these_objects(keyed: Keyed[tuple[Any, ...]]) -> Kernel:
+    """A plan asks for one kernel many times, and a structure takes a while to digest."""
+    return _first_like(Kernel(*keyed.value))
 
 
 @functools.lru_cache(_KERNELS_IN_MEMORY)
@@ -167,12 +178,18 @@ def _first_like(kernel: Kernel) -> Kernel:
 @functools.cache
 def _source_digest(home: Path) -> str:
     """Of all that can shape a kernel: this package, and the kernel's own file."""
-    return structure(tuple(map(_file_digest, [home, *_package_files()])))
+    return _package_digest() + _file_digest(home)
 
 
 @functools.cache
-def _package_files() -> list[Path]:
-    return sorted(_PACKAGE.rglob("*.py"))
+def _package_digest() -> str:
+    digest = hashlib.sha256()
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read() + b"\0")
+    return digest.hexdigest()
 
 
 @functools.cache
