@@ -1,6 +1,6 @@
 """Graphs, and the walks that every pass is made of."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +46,7 @@ class Graph:
         return replaced(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
 
 
-def in_order(roots: Iterable[Node], leaves: Collection[Node] = ()) -> list[Node]:
+def in_order(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
     """All that the roots depend on, each after its inputs. The walk ends at `leaves`."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed([*roots])]

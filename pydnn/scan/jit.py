@@ -1,11 +1,106 @@
 """The scan on generated code."""
 
+import functools
+import math
+from collections.abc import Iterable
+from itertools import accumulate
+
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.runtime import (
+    JitImplementation,
+    Node,
+    Planning,
+    Tensor,
+    TensorPlans,
+    dense_strides,
+)
+from pydnn.core.dtypes import DataType
 from pydnn.core.errors import Unimplemented
-from pydnn.scan.problem import ScanImplementation, ScanProblem
+from pydnn.core.prop import Prop
+from pydnn.core.signature import Slot
+from pydnn.core.sizes import symbol
+from pydnn.graph.recurrence import (
+    PanelLayout,
+    Recurrence,
+    Scan,
+    Scans,
+    differentiated,
+    listing,
+    schedule,
+    tensor_for,
+)
+from pydnn.scan.cell import name_of
+from pydnn.scan.problem import Pass, ScanImplementation, ScanProblem
+
+_T, _N = symbol("T"), symbol("N")
+_F32_SIZE = 4
 
 
-class JitScan(ScanImplementation):
-    family = "jit"
+class JitScan(JitImplementation[ScanProblem], ScanImplementation):
+    def __init__(self, problem: ScanProblem) -> None:
+        if (dtype := problem.pass_.cell.dtype) is not DataType.f32:
+            raise Unimplemented(f"expected floats of type f32, got {dtype}")
+        super().__init__(problem)
+        self._lowered = _lowered(problem.pass_, self.isa)
 
-    def __new__(cls, problem: ScanProblem) -> "JitScan":
-        raise Unimplemented("no code is generated for scans yet")
+    def layout(self, name: str) -> PanelLayout | None:
+        return self._lowered.layouts.get(name)
+
+    def slots(self) -> Iterable[Slot]:
+        pass_, T, MB = self.problem
+        return pass_.slots(T, MB, self.workspace_size())
+
+    def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
+        return self._lowered.plans, self.problem[1:]
+
+    def workspace_size(self) -> int:
+        return self.problem.T * self.problem.MB * self._lowered.starts[-1]
+
+    def schedule(self) -> str:
+        return listing(self._lowered.schedule, self._lowered.saved)
+
+
+class _Lowered:
+    """One pass, for all T and MB."""
+
+    def __init__(self, pass_: Pass, isa: Isa) -> None:
+        self._cell, self._isa = cell, _ = pass_.cell, isa
+        step = cell.step
+        recurrence = Recurrence.of(step, cell.outputs, [f"dst_{name_of(x)}" for x in step.states])
+        self.saved = ()
+        if pass_.prop is not Prop.forward_inference:
+            wanted, rows = (
+                [cell.parameters[name] for name in pass_.wanted],
+                [*map(name_of, step.rows)],
+            )
+            forward, backward, self.saved = differentiated(
+                recurrence, wanted, cell.results, constant_in_time=rows
+            )
+            recurrence = backward if pass_.prop is Prop.backward else forward
+        self.schedule = schedule(recurrence)
+        self.starts = [*accumulate((math.prod(x.shape[1:]) for x in self.saved), initial=0)]
+        """Of each saved value, in one row of one step of the workspace."""
+        self.layouts = {
+            name: PanelLayout.of(self.schedule, x, DataType.f32, isa.geometry, f"scan {name}")
+            for name, x in zip(map(name_of, step.weights), step.weights, strict=True)
+        }
+        self._slots = pass_.slots(_T, _N, _T * _N * self.starts[-1])
+        self.plans = TensorPlans(self._slots, self._program, ("T", "N"))
+
+    def _program(self, planning: Planning) -> list[Node]:
+        names = (slot.name for slot in self._slots)
+        used = {name: tensor_for(self.schedule, planning, name) for name in names}
+        tensors = {name: tensor for name, tensor in used.items() if tensor}
+        for x, start in zip(self.saved, self.starts, strict=False):
+            pitch, address = self.starts[-1] * _F32_SIZE, planning.tensor("workspace").address
+            strides = _N * pitch, pitch, *dense_strides(x.shape[1:], _F32_SIZE)
+            tensors[name_of(x)] = Tensor(address.plus(start * _F32_SIZE), strides)
+        scan = Scan(self.schedule, tensors, self._cell.reverse, [*map(name_of, self.saved)])
+        lengths = planning.tensor("lengths") if self._cell.with_lengths else None
+        scans = Scans(planning, self._isa, _T, _N, lengths, is_eager=True)
+        nodes = scans.nodes([scan])
+        planning.cycles = scans.cycles
+        return nodes
+
+
+_lowered = functools.lru_cache(128)(_Lowered)

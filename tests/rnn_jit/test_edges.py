@@ -7,12 +7,13 @@ import pytest
 import pydnn
 from pydnn.codegen.gemm import ride_size, tile_rows
 from pydnn.codegen.isa import current_isa, forced
-from pydnn.rnn.jit import crew
-from pydnn.rnn.jit.hoisting import Hoisting
-from pydnn.rnn.jit.partition import MAX_SOLO_UNITS, Partition
+from pydnn.graph.recurrence.kernels import MOST_SINGLE_ROW_UNITS
+from pydnn.graph.recurrence.partition import Partition
+from pydnn.graph.recurrence.timeline import Timeline
 from pydnn.testing.data import generate
 from pydnn.testing.oracle import Oracle
 from tests.support.guarded import GEOMETRIES, Fenced, guarded
+from tests.support.sharing import share
 
 CELLS = {
     "vanilla_rnn": {},
@@ -75,25 +76,16 @@ def test_narrow_types_around_the_tile(geometry, dtype):
             check(describe("augru", units, T=3, MB=MB, SLC=units + 2, dtype=dtype))
 
 
-def share(monkeypatch, way):
-    def partition(work, directions, *_):
-        return way._replace(directions=min(way.directions, directions))
-
-    monkeypatch.setattr(crew, "partition", partition)
-
-
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize("cell", CELLS)
 def test_every_way_to_share_the_work(cell, is_ragged, monkeypatch):
     monkeypatch.setattr("pydnn.core.settings._chosen_threads", 5)
-    monkeypatch.setattr(crew, "chunk_steps", lambda *_: 4)
     for way, direction in zip(
         [(2, 1, 1, 1), (1, 3, 1, 2), (1, 1, 2, 1), (1, 1, 5, 2), (2, 2, 3, 2)],
         ["concat", "sum", "right2left", "left2right", "concat"],
         strict=True,
     ):
-        share(monkeypatch, Partition(*way[:3]))
-        monkeypatch.setattr(crew, "crews_per_share", lambda *_, turns=way[3]: turns)
+        share(monkeypatch, Partition(*way[:3]), chunk=4, turns=way[3])
         check(
             describe(cell, 50, T=9, MB=13, SLC=50, L=2, direction=direction, with_lengths=is_ragged)
         )
@@ -103,35 +95,34 @@ def test_every_way_to_share_the_work(cell, is_ragged, monkeypatch):
 @pytest.mark.parametrize("geometry", ["avx512", "avx2", "generic"])
 def test_one_row_whose_input_product_rides(geometry, cell, monkeypatch):
     monkeypatch.setattr("pydnn.core.settings._chosen_threads", 3)
-    booked, before = [], Hoisting.before
-    monkeypatch.setattr(Hoisting, "before", lambda *a: booked.append(before(*a)) or booked[-1])
+    booked, has_room = [], Timeline._has_room
+    monkeypatch.setattr(Timeline, "_has_room", lambda *a: booked.append(has_room(*a)) or booked[-1])
     with forced(GEOMETRIES[geometry]) as isa:
         size = ride_size(isa.geometry)
-        monkeypatch.setattr(crew, "chunk_steps", lambda *_: size)
         units = 3 * size * isa.lanes + 5
         for parts, T, SLC, options in (
             (1, 2 * size, units, {"L": 2, "direction": "sum"}),
             (2, 3 * size - 1, 7, {"direction": "right2left"}),
             (3, 2 * size + 1, units + 9, {"with_lengths": True}),
         ):
-            share(monkeypatch, Partition(parts=parts))
+            share(monkeypatch, Partition(parts=parts), chunk=size)
             booked.clear()
             check(describe(cell, units, T=T, MB=1, SLC=SLC, **options), at_start=parts == 2)
-            assert any(calls for calls, _ in booked)
+            assert any(booked)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "u8"])
 @pytest.mark.parametrize("is_fed", [False, True])
 @pytest.mark.parametrize("cell", CELLS)
-def test_rows_that_go_solo(cell, is_fed, dtype, monkeypatch):
+def test_single_rows(cell, is_fed, dtype, monkeypatch):
     monkeypatch.setattr("pydnn.core.settings._chosen_threads", 4)
     for units, T, MB, options in (
         (1, 2, 1, {}),
         (53, 49, 1, {"L": 2, "direction": "sum"}),
         (32, 32, 2, {"direction": "concat"}),
-        (MAX_SOLO_UNITS - 3 * (cell == "lstm"), 17, 1, {"direction": "right2left"}),
+        (MOST_SINGLE_ROW_UNITS - 3 * (cell == "lstm"), 17, 1, {"direction": "right2left"}),
     ):
-        share(monkeypatch, Partition(2, MB, 1, is_solo=True, is_fed=is_fed))
+        share(monkeypatch, Partition(2, MB, 1, is_single_row=True, is_fed=is_fed))
         desc = describe(cell, units, T=T, MB=MB, SLC=units, dtype=dtype, **options)
         check(desc, at_start=T == 17, trains=False)
 

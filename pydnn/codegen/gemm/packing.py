@@ -171,6 +171,8 @@ def _pack(args: Arguments, isa: Isa, precision: Precision, dtype: DataType) -> N
         rows = _load_square(corner, extent, strides, vector % gates, lanes)
         if dtype is not precision.weights:
             rows = [Format.of(dtype).decode(row) for row in rows]
+        if dtype is DataType.f32 and precision.weights is not dtype:
+            rows = [Format.of(precision.weights).encode(row) for row in rows]
         half = vector % PANEL
         start = panels.plus_bytes(vector // PANEL * pitch + k // group * row_size)
         for index in range(0, lanes, group):

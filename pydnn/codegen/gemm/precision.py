@@ -26,6 +26,7 @@ from pydnn.codegen.dsl import (
     shuffle,
 )
 from pydnn.codegen.isa import Geometry
+from pydnn.core.attr import FpMath
 from pydnn.core.dtypes import DataType
 
 
@@ -132,7 +133,14 @@ class DotInt8(Precision):
         return sums + _add_neighbours(_add_neighbours(products))
 
 
-def precision_for(weights: DataType, geometry: Geometry) -> Precision:
+def precision_for(
+    weights: DataType, geometry: Geometry, fpmath: FpMath = FpMath.strict
+) -> Precision:
+    """Under `fpmath` only f32 weights narrow. The left operand and the sums stay f32."""
+    if weights is DataType.f32 and fpmath in (FpMath.bf16, FpMath.any):
+        return WidenedBf16()
+    if weights is DataType.f32 and fpmath is FpMath.f16:
+        return WidenedF16()
     if weights is DataType.bf16:
         return DotBf16() if geometry.has_bf16_dot else WidenedBf16()
     if weights is DataType.s8:

@@ -38,6 +38,7 @@ from pydnn.codegen.dsl import (
 )
 from pydnn.codegen.gemm.precision import Precision
 from pydnn.codegen.isa import Geometry, Isa
+from pydnn.core.memory import CACHE_LINE
 
 PANEL = 2
 """Vectors per panel."""
@@ -137,6 +138,14 @@ class Tiles:
     def space_rows(self, pitch: Value) -> None:
         for row in range(self.max_rows):
             self.place_row(row, pitch * row)
+
+    def prefetch_operand(self, operand: Pointer, size: Value) -> None:
+        """Ask for `size` bytes of each segment, which other cores wrote. The tile would wait for
+        one line after another."""
+        with loop(self._block[Field.SEGMENTS]) as segment:
+            start = operand.address + Pointer.at(self._block[Field.OFFSETS])[segment]
+            with loop(start, start + size, CACHE_LINE) as line:
+                Pointer.at(line).prefetch()
 
     def panel(self, vector: Value) -> Pointer:
         """The weights from the panel of this vector on."""

@@ -57,6 +57,9 @@ class Planning:
     def __contains__(self, name: str) -> bool:
         return name in self._given
 
+    def rank(self, name: str) -> int:
+        return len(self._given[name].dims)
+
     def tensor(self, name: str, *, contiguous: int | None = -1, tag: str | None = None) -> Tensor:
         """A declared tensor, in a form that the kernels can take.
 

@@ -1,27 +1,18 @@
-"""The generated RNN. A call is one native program, from packing to the last state.
+"""The generated RNN: a scan for each layer and direction, all in one native program."""
 
-partition           how threads share a problem: pure arithmetic
-weights             packed layouts
-rows                where each row of each step lies, in dense and in ragged batches
-activations, stage  a stage of a step: the GEMM tile, with gate math as its epilogue
-forward_cells, backward_cells    that gate math
-crew                scratch and copies for one set of rows
-hoisting            x·W, ahead of the steps
-solo                many steps of one row in one kernel
-forward, backward   the programs
-"""
+import functools
+from collections.abc import Iterable
 
-from collections.abc import Iterable, Sequence
-
-from pydnn.codegen.runtime import JitImplementation, Node, Planning
+from pydnn.codegen.isa import Isa
+from pydnn.codegen.runtime import JitImplementation, TensorPlans
 from pydnn.core.dtypes import DataType
 from pydnn.core.errors import Unimplemented
 from pydnn.core.signature import Slot
-from pydnn.rnn.jit.backward import BackwardPass
-from pydnn.rnn.jit.forward import ForwardPass
-from pydnn.rnn.jit.weights import WeightsLayout
-from pydnn.rnn.kinds import Prop
+from pydnn.graph.recurrence import PanelLayout
+from pydnn.rnn.jit.equations import layer_of
+from pydnn.rnn.jit.grid import Grid
 from pydnn.rnn.problem import RnnProblem
+from pydnn.rnn.tensors import MATRICES
 
 
 class JitRnn(JitImplementation[RnnProblem]):
@@ -31,12 +22,23 @@ class JitRnn(JitImplementation[RnnProblem]):
         problem.require_32_bit_sums()
         super().__init__(problem)
 
-    def layout(self, name: str) -> WeightsLayout:
-        return WeightsLayout.of(self.problem, name, self.isa.geometry)
+    def layout(self, name: str) -> PanelLayout | None:
+        return _lowered(self.problem.symbolic, self.isa)[0][name]
 
     def slots(self) -> Iterable[Slot]:
         return self.problem.slots()
 
-    def program(self, planning: Planning) -> Sequence[Node]:
-        kind = BackwardPass if self.problem.prop is Prop.backward else ForwardPass
-        return kind(self.problem, self.isa, planning).program()
+    def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
+        return _lowered(self.problem.symbolic, self.isa)[1], self.problem.desc.sizes[:2]
+
+
+@functools.lru_cache(128)
+def _lowered(problem: RnnProblem, isa: Isa) -> tuple[dict[str, PanelLayout | None], TensorPlans]:
+    """For all T and MB."""
+    layer, layouts = layer_of(problem, isa.geometry), {}
+    for name in MATRICES:
+        if md := getattr(problem.desc, name):
+            form = md.dtype, isa.geometry, problem.owner(name), md.dims[:2]
+            layouts[name] = PanelLayout.of(layer.schedule, layer.parameters[name], *form)
+    grid = functools.partial(Grid, problem, layer, layouts, isa)
+    return layouts, TensorPlans(problem.slots(), lambda p: grid(p).nodes(), ("T", "N"))

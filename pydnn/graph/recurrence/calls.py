@@ -1,0 +1,180 @@
+"""Each stage of a schedule as calls, for one group of rows and each part of its team."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pydnn.codegen import gemm
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import F32_FORMAT, NOWHERE, Address
+from pydnn.codegen.gemm import PANEL, tile_rows
+from pydnn.codegen.runtime import Node as ProgramNode
+from pydnn.codegen.runtime import Planning
+from pydnn.core.arithmetic import ceil_div, split
+from pydnn.core.sizes import equal
+from pydnn.graph.node import Node
+from pydnn.graph.recurrence.body import Body
+from pydnn.graph.recurrence.equations import base_of, has_rows, name_of
+from pydnn.graph.recurrence.fusion import is_copy
+from pydnn.graph.recurrence.kernels import bare_product, fused_product, loop_nest
+from pydnn.graph.recurrence.loops import Bound, Gate, bound
+from pydnn.graph.recurrence.memory import Memory, Moment, Place
+from pydnn.graph.recurrence.partition import block_vectors, work_of
+from pydnn.graph.recurrence.rows import Rows, View
+from pydnn.graph.recurrence.sharing import Access, is_divisible, sharing_of
+from pydnn.graph.recurrence.stages import Loop, Multiply, Product, Stage
+from pydnn.graph.recurrence.weights import matrices_in
+
+_ALIASING_PITCH = 2048  # rows this far apart crowd into the same sets of the first-level cache
+
+
+class Task(NamedTuple):
+    nodes: Callable[[int], Sequence[ProgramNode]]
+    """For a part."""
+    accesses: Sequence[Access] = ()
+
+
+class Calls:
+    def __init__(self, memory: Memory, planning: Planning, parts: int) -> None:
+        self.memory, self.planning, self.parts, self.isa = memory, planning, parts, memory.isa
+        self.schedule = schedule = memory.scan.schedule
+        self._sharing, self._grain = (
+            sharing_of(schedule),
+            work_of(schedule).grain(self.isa.geometry),
+        )
+        self._spared = {stage for stage in schedule.ahead if self._spares(stage)}
+
+    def columns(self, count: int, part: int) -> range:
+        """A part's own, of so many. They may be none."""
+        ranges = split(count, self.parts, self._grain)
+        return ranges[part] if part < len(ranges) else range(0)
+
+    def tasks(self, stages: Sequence[Stage], span: int, moment: Moment = "step") -> list[Task]:
+        return [
+            Task(functools.partial(self.of, stage, span, moment), self._sharing.accesses(stage))
+            for stage in stages
+            if stage not in self._spared
+        ]
+
+    def of(
+        self, stage: Stage, span: int, moment: Moment, part: int, rider: Address = NOWHERE
+    ) -> list[Call]:
+        if isinstance(stage, Multiply):
+            return self.multiply(stage, span, part)
+        is_divided = is_divisible(stage) and stage not in self._sharing.repeated
+        if part and not is_divided and stage not in self._sharing.repeated:
+            return []
+        body, arguments, width = self.bound(stage, part, moment)
+        columns = self.columns(int(width), part) if is_divided else range(width)  # type: ignore[arg-type]
+        rows = self.memory.rows._replace(span=span) if has_rows(stage.stores[0].value) else Rows()
+        arguments |= {"rows": rows, "columns": columns}
+        if not columns:
+            return []
+        if not stage.products:
+            return [loop_nest(self.isa, body)(arguments)]
+        gates = max(len(product.gates) for product in stage.products)
+        most_rows, is_shared = self.memory.room.rows, self.parts > 1
+        block = block_vectors(most_rows, gates, self.isa.geometry) * self.isa.lanes
+        foreign_rows = is_shared * min(most_rows, tile_rows(self.isa.geometry))
+        products = [self._product(product, part, rider) for product in stage.products]
+        arguments |= {
+            "products": [
+                own | {"foreign_size": foreign_rows * own["left"].pitch} for own in products
+            ],
+            "blocks": (ceil_div(len(columns), block), block),
+            "prefetches": most_rows > 1 or is_shared,  # the hardware follows one row on one core
+        }
+        return [fused_product(self.isa, body)(arguments)]
+
+    def bound(self, loop: Loop, part: int = 0, moment: Moment = "step") -> Bound:
+        memory, schedule = self.memory, self.schedule
+
+        def find(x: Node) -> tuple[Place, Gate | None]:
+            if x.op == "column_sums":
+                return memory.weights.column_sums(x.inputs[0])
+            if x.op == "gate":
+                return memory.place(x.inputs[0], part), (x.attrs["gate"], x.attrs["gates"])
+            return memory.place(x, part, moment), None
+
+        written = [base_of(store.to) for store in loop.stores]
+        result = bound(
+            loop,
+            find,
+            is_ragged=memory.rows.is_ragged,
+            sums=schedule.numerics.precision.sums,
+            adds_to=[x for x in written if name_of(x) in memory.scan.adds_to],
+            overwritten=[schedule.olds.get(x, x) for x in written],
+        )
+        numerics = schedule.numerics
+        result.arguments.update(data_scale=numerics.data_scale, data_shift=numerics.data_shift)
+        return result
+
+    def body(self, stage: Stage) -> Body | None:
+        return self.bound(stage).body if isinstance(stage, Loop) else None
+
+    def vectors(self, product: Product, part: int) -> range:
+        """Whole panels that hold a part's columns."""
+        units, gates = self.columns(product.units, part), len(product.gates)
+        first = units.start * gates // self.isa.lanes // PANEL * PANEL
+        return range(first, ceil_div(units.stop * gates, self.isa.lanes))
+
+    def multiply(
+        self,
+        stage: Multiply,
+        span: int,
+        part: int,
+        ahead: int = 0,
+        ticket: Address = NOWHERE,
+        is_read_elsewhere: bool = False,
+    ) -> list[Call]:
+        memory, vectors = self.memory, self.vectors(stage.product, part)
+        call = bare_product(self.isa, memory.rows.is_ragged)(
+            self._product(stage.product, part),
+            rows=memory.rows._replace(span=max(span, 1)),
+            to=memory.place(stage.to, part).view,
+            vectors=vectors,
+            block=block_vectors(max(span, 1) * memory.room.rows, 1, self.isa.geometry),
+            ahead=ahead,
+            ticket=ticket,
+            is_read_elsewhere=is_read_elsewhere,
+        )
+        return [call] if vectors else []
+
+    def _product(self, product: Product, part: int, rider: Address = NOWHERE) -> dict[str, Any]:
+        panels, at = self.memory.weights.panels[matrices_in(product)]
+        places = [self.memory.place(left, part) for left in product.lefts]
+        lefts = [place.view.plus(place.offset) for place in places]
+        offsets = NOWHERE
+        if len(lefts) > 1:
+            starts = [left.address.offset for left in lefts]  # type: ignore[union-attr]
+            offsets = self.planning.constant(np.array(starts, np.int64) - starts[0])
+        right: gemm.Product = panels.product(at, offsets)
+        is_host = len(lefts) == 1 and gemm.takes_riders(panels.precision)
+        return {"product": right._replace(rider=rider) if is_host else right, "left": lefts[0]}
+
+    def _spares(self, stage: Stage) -> bool:
+        """Whether a product can read its left from the caller's tensor, which it then will."""
+        memory, (most_rows, chunk, _) = self.memory, self.memory.room
+        if not is_copy(stage) or memory.rows.is_ragged:
+            return False
+        assert isinstance(stage, Loop)
+        to, value, *_ = stage.stores[0]
+        uses = [product.lefts for product in self.schedule.products if to in product.lefts]
+        source = memory.place(value.inputs[0])
+        is_plain = (source.storage, value.attrs["format"], source.strides) == (F32_FORMAT,) * 2 + (
+            (4,),
+        )
+        if not is_plain or source.rows != "callers" or any(len(lefts) > 1 for lefts in uses):
+            return False
+        view = source.view.plus(source.offset)
+        assert isinstance(view, View)
+        if most_rows == 1:
+            view = view._replace(pitch=view.stride)
+        elif chunk > 1 and not equal(view.stride, memory.rows.size * view.pitch):
+            return False
+        if most_rows * chunk > 1 and view.pitch % _ALIASING_PITCH < 1:
+            return False
+        memory.instead[to] = source._replace(view=view, offset=0)
+        return True

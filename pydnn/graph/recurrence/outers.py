@@ -1,0 +1,121 @@
+"""The gradients of matrices: for each chunk of steps, to += leftᵀ·right as one large product."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pydnn.codegen.compile import Call
+from pydnn.codegen.dsl import F32, Address, Count, Pitched
+from pydnn.codegen.gemm import Panels, Precision, Source, added_product, transpose
+from pydnn.codegen.runtime import row_pitch
+from pydnn.core.arithmetic import round_up
+from pydnn.core.dtypes import DataType
+from pydnn.core.errors import Unimplemented
+from pydnn.graph.node import Node
+from pydnn.graph.operators.views import transposed
+from pydnn.graph.recurrence.calls import Calls, Task
+from pydnn.graph.recurrence.equations import base_of, dense_view, name_of, width_of
+from pydnn.graph.recurrence.partition import block_vectors
+from pydnn.graph.recurrence.rows import View
+from pydnn.graph.recurrence.sharing import Access
+from pydnn.graph.recurrence.stages import Outer
+
+
+def outer_tasks(calls: Calls) -> list[Task]:
+    """Transpose each left. Then pack each right, and multiply by it while it is in cache."""
+    by_right = defaultdict[Node, list[Outer]](list)
+    for outer in calls.schedule.outers:
+        outer = _along_rows(calls, outer)
+        by_right[outer.right].append(outer)
+    lefts = dict.fromkeys(outer.left for outers in by_right.values() for outer in outers)
+    tasks = [
+        Task(
+            functools.partial(_transposition, calls, x),
+            [Access(x, width_of(x), False), Access((x, "transposed"), None, True)],
+        )
+        for x in lefts
+    ]
+    for right, outers in by_right.items():
+        packing = functools.partial(_packing, calls, right)
+        tasks.append(Task(packing, [Access(right, width_of(right), False)]))
+        for outer in outers:
+            accesses = [Access((outer.left, "transposed"), None, False), _access(outer)]
+            tasks.append(Task(functools.partial(_product, calls, outer), accesses))
+    return tasks
+
+
+def _along_rows(calls: Calls, outer: Outer) -> Outer:
+    """The gradient of a transposed weight is rightᵀ·left, in the weight's own layout."""
+    for way in (outer, Outer(transposed(outer.to), outer.right, outer.left)):
+        if calls.memory.place(way.to).strides[1] == F32.size or width_of(way.right) == 1:
+            return way
+    raise Unimplemented(f"{name_of(base_of(outer.to))}: expected one dense axis")
+
+
+def _access(outer: Outer) -> Access:
+    """Views of one gradient may overlap. Parts divide them alike if their columns line up."""
+    (base, offset, (pitch, step)), width = dense_view(outer.to), width_of(outer.right)
+    first = (offset % pitch if pitch > step else offset) // (step or 1)
+    return Access(base, (pitch, step, width, first % width), True)
+
+
+def _chunk(calls: Calls, x: Node) -> Pitched:
+    view = calls.memory.place(x).view
+    assert isinstance(view, View)
+    return Pitched(view.address, view.pitch)
+
+
+def _transposed(calls: Calls, x: Node) -> Pitched:
+    (rows, chunk, _), lanes = calls.memory.room, calls.isa.lanes
+    pitch = row_pitch(round_up(rows * chunk, lanes) * F32.size)
+    size = round_up(width_of(x), lanes) * pitch
+    return Pitched(calls.memory.allocate((x, "transposed"), size), pitch)
+
+
+def _depth(calls: Calls) -> Count:
+    return calls.memory.rows._replace(span=calls.memory.room.chunk).total
+
+
+def _transposition(calls: Calls, x: Node, part: int) -> Sequence[Call]:
+    source, to, columns = _chunk(calls, x), _transposed(calls, x), calls.columns(width_of(x), part)
+    call = transpose(calls.isa)(
+        source=source.address.plus(columns.start * F32.size),
+        source_pitch=source.pitch,
+        to=to.address.plus(columns.start * to.pitch),
+        to_pitch=to.pitch,
+        rows=_depth(calls),
+        columns=len(columns),
+    )
+    return [call] if columns else []
+
+
+def _panels(calls: Calls, right: Node, part: int) -> tuple[Panels, Address]:
+    (rows, chunk, _), columns = calls.memory.room, calls.columns(width_of(right), part)
+    panels = Panels(calls.isa, Precision(), rows * chunk, round_up(len(columns), calls.isa.lanes))
+    return panels, calls.memory.allocate(("packed right", part), panels.size)
+
+
+def _packing(calls: Calls, right: Node, part: int) -> Sequence[Call]:
+    if not (columns := calls.columns(width_of(right), part)):
+        return []
+    (panels, at), (address, pitch) = _panels(calls, right, part), _chunk(calls, right)
+    source = Source(address.plus(columns.start * F32.size), pitch, F32.size)
+    return [panels.pack(source, DataType.f32, at, depth=_depth(calls))]
+
+
+def _product(calls: Calls, outer: Outer, part: int) -> Sequence[Call]:
+    if not (columns := calls.columns(width_of(outer.right), part)):
+        return []
+    (panels, at), left = _panels(calls, outer.right, part), _transposed(calls, outer.left)
+    to, rows = calls.memory.place(outer.to), width_of(outer.left)
+    call = added_product(calls.isa)(
+        operand=left.address,
+        operand_pitch=left.pitch,
+        rows=Count(rows),
+        columns=len(columns),
+        to=to.view.plus(to.offset + columns.start * F32.size),
+        to_pitch=to.strides[0],
+        block=block_vectors(rows, 1, calls.isa.geometry),
+        product=panels.product(at, depth=_depth(calls)),
+    )
+    return [call]

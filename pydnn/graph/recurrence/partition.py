@@ -1,0 +1,266 @@
+"""How threads share a scan, and how much of it goes through the caches at a time.
+
+Everything here is a pure function of sizes. Times are rough counts of cycles, good only for
+comparing one way with another.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from pydnn.codegen.gemm import PANEL, Precision, ride_size, tile_rows
+from pydnn.codegen.isa import Geometry
+from pydnn.core.arithmetic import ceil_div, round_up
+from pydnn.core.sizes import Dim
+from pydnn.graph.recurrence.equations import width_of
+from pydnn.graph.recurrence.kernels import MOST_SINGLE_ROW_UNITS
+from pydnn.graph.recurrence.schedule import Schedule
+from pydnn.graph.recurrence.sharing import between_meetings, clash, is_divisible, sharing_of
+from pydnn.graph.recurrence.stages import Loop, Stage, products_of
+
+_L1_BYTES = 28 * 1024  # what weights may take of it
+_BYTES_PER_CYCLE = {"l1": 56, "l2": 30, "l3": 20}
+_PRODUCTS_PER_CYCLE = 16
+_FUNCTION_CYCLES, _ARITHMETIC_CYCLES = 9.0, 0.6  # per vector
+_ARITHMETIC = ("add", "subtract", "multiply", "negative", "where", "operand", "detach")
+_STAGE_CYCLES = 300  # to call a stage, which the single-row kernel is spared
+_RIDER_SHARE = 0.7  # of the time that the work ahead would take by itself
+_BARRIER_CYCLES = 1400  # 300 where cores share a cache, and 3000 where they do not
+_SHARED_LINE_CYCLES = 40  # for each cache line that comes from another core
+_TEAM_CYCLES = 3000  # to invite workers that are awake, and to see them off
+
+_MOST_GROUP_ROWS = 64
+_MOST_TURNS = 16
+_SINGLE_ROW_CHUNK = 16
+_MOST_SINGLE_ROW_STAGES = 16
+
+
+class Extent(NamedTuple):
+    """A class of sizes, all of which get one plan."""
+
+    typical: int
+    most: int | None
+
+
+def steps_class(steps: Dim) -> Extent:
+    if isinstance(steps, int):
+        return Extent(max(steps, 1), steps)
+    if steps <= 1:
+        return Extent(1, 1)
+    return Extent(6, 16) if steps <= 16 else Extent(64, None)
+
+
+def rows_class(rows: Dim) -> Extent:
+    """From just above a power of two to the next."""
+    if isinstance(rows, int):
+        return Extent(max(rows, 1), max(rows, 1))
+    most = 1
+    while rows > most:
+        most *= 2
+    return Extent(ceil_div(most * 3, 4), most)
+
+
+class Matrix(NamedTuple):
+    depth: int
+    units: int
+    gates: int = 1
+    size: int = 4
+    """Bytes per weight."""
+
+
+class Work(NamedTuple):
+    """What one row asks for at one step."""
+
+    recurrent: tuple[Matrix, ...]
+    hoisted: tuple[Matrix, ...]
+    """Products ahead of the steps and behind them."""
+    loops: tuple[tuple[float, int, bool], ...]
+    """The cycles for a vector of columns, the columns, and whether parts can divide them."""
+    stages: int
+    meetings: int
+    crossing: int
+    """The values that parts need from each other."""
+    is_backward: bool
+    may_ride: bool
+    may_go_single: bool
+
+    @property
+    def weights(self) -> int:
+        """Bytes."""
+        return sum(map(math.prod, self.recurrent + self.hoisted))
+
+    def grain(self, geometry: Geometry) -> int:
+        """Parts divide columns at multiples of this."""
+        return geometry.lanes * (PANEL if self.is_backward else 1)
+
+
+@functools.lru_cache(64)
+def work_of(schedule: Schedule) -> Work:
+    def matrices(*stages: Stage) -> tuple[Matrix, ...]:
+        return tuple(
+            Matrix(p.depth * len(p.lefts), p.units, len(p.gates), precision.weights.size)
+            for p in (p for stage in stages for p in products_of(stage))
+            for precision in [schedule.numerics.of(p.gates[0].inputs[-1])]
+        )
+
+    sharing, step = sharing_of(schedule), schedule.step
+    recurrent = matrices(*step)
+    outers = tuple(Matrix(width_of(o.left), width_of(o.right)) for o in schedule.outers)
+    loops = [s for s in (*schedule.ahead, *step, *schedule.behind) if isinstance(s, Loop)]
+    runs = list(between_meetings(step, sharing.accesses))
+    return Work(
+        recurrent,
+        matrices(*schedule.ahead, *schedule.behind) + outers,
+        tuple(_cost(loop) for loop in loops if not isinstance(loop.stores[0].value.size, int)),
+        len(step),
+        len(runs) - wraps(schedule),
+        sum(m.depth for m in recurrent)
+        + sum(
+            width_of(s.stores[0].value) for s in step if isinstance(s, Loop) and not is_divisible(s)
+        ),
+        schedule.is_backward,
+        sharing.is_plain_ahead and schedule.numerics.precision == Precision(),
+        0 < len(step) <= _MOST_SINGLE_ROW_STAGES
+        and not schedule.is_backward
+        and all(m.units <= MOST_SINGLE_ROW_UNITS for m in recurrent),
+    )
+
+
+def wraps(schedule: Schedule) -> bool:
+    """Whether parts can go on from a backward step's last stages to the first of the next step
+    without a meeting. That is the usual case: each part needs only its own columns of d·Uᵀ."""
+    sharing = sharing_of(schedule)
+    runs = list(between_meetings(schedule.step, sharing.accesses))
+    if not schedule.is_backward or len(runs) < 2 or schedule.ahead:
+        return False
+    first, last = ([a for stage in runs[n] for a in sharing.accesses(stage)] for n in (0, -1))
+    lifetimes = {x: buffer.lifetime for x, buffer in schedule.buffers.items()}
+    if any(a.writes and lifetimes.get(a.memory) in ("chunk", "total") for a in last):  # type: ignore[call-overload]
+        return False
+    last = [a._replace(memory=schedule.olds.get(a.memory, a.memory)) for a in last]  # type: ignore[call-overload]
+    first = [a._replace(memory=schedule.olds.get(a.memory, a.memory)) for a in first]  # type: ignore[call-overload]
+    return not clash((a for a in last if lifetimes.get(a.memory) != "chunk"), first)  # type: ignore[call-overload]
+
+
+def _cost(loop: Loop) -> tuple[float, int, bool]:
+    cheap = [x.kind != "elementwise" or x.op in _ARITHMETIC for x in loop.body]
+    cycles = sum(_ARITHMETIC_CYCLES if is_cheap else _FUNCTION_CYCLES for is_cheap in cheap)
+    columns = math.prod(size for size in loop.shape if isinstance(size, int))
+    return cycles, columns, is_divisible(loop)
+
+
+class Partition(NamedTuple):
+    chains: int = 1
+    """How many run at the same time: the directions of a layer."""
+    teams: int = 1
+    """Sets of threads that divide the batch, and never wait for each other."""
+    parts: int = 1
+    """The threads of a team. They divide the columns, each with its weights in its own cache."""
+    is_single_row: bool = False
+    """Whether each team is one row on one thread, which takes a whole chunk of steps in a call."""
+    is_fed: bool = False
+    """Whether that has a second thread, which does the work ahead, a chunk early."""
+
+    @property
+    def threads(self) -> int:
+        return self.chains * self.teams * (self.parts + self.is_fed)
+
+
+class Job(NamedTuple):
+    work: Work
+    steps: int
+    batch: int
+    layers: int
+    geometry: Geometry
+    l2: int
+
+
+def partition(job: Job, chains: int, threads: int, may_go_single: bool) -> Partition:
+    """The fastest way to use up to `threads`, for `chains` that are independent."""
+    work, ways = job.work, list[Partition]()
+    widest = max((m.units for m in work.recurrent + work.hoisted), default=1)
+    most_parts = ceil_div(widest, work.grain(job.geometry))
+    for together in sorted({1, min(chains, threads)}):
+        for teams in _ladder(min(job.batch, threads // together)):
+            each = threads // together // teams
+            ways += [Partition(together, teams, n) for n in _ladder(min(each, most_parts))]
+            if may_go_single and job.batch == teams and job.steps > 1:
+                ways += [Partition(together, teams, 1, True, fed) for fed in (False, True)[:each]]
+
+    def total(way: Partition) -> float:
+        alone = cycles(job, way) * ceil_div(chains, way.chains)
+        return alone + _TEAM_CYCLES * (way.threads - 1).bit_length()
+
+    return min(ways, key=total)
+
+
+def groups_per_team(batch: int, teams: int) -> int:
+    """They run one after another, so that a group's state stays in cache."""
+    return max(1, min(ceil_div(batch // teams, _MOST_GROUP_ROWS), _MOST_TURNS))
+
+
+def _ladder(most: int) -> list[int]:
+    return sorted({most} | {1 << power for power in range(most.bit_length())})
+
+
+def cycles(job: Job, way: Partition) -> float:
+    (work, steps, batch, layers, geometry, l2), parts = job, way.parts
+    rows = ceil_div(batch, way.teams)
+
+    def own(units: int) -> int:
+        return min(round_up(ceil_div(units, parts), work.grain(geometry)), units)
+
+    def products(matrices: tuple[Matrix, ...], steps_at_once: int) -> float:
+        counts = [m.depth * round_up(m.gates * own(m.units), geometry.lanes) for m in matrices]
+        size = sum(count * m.size for count, m in zip(counts, matrices, strict=True))
+        level = "l1" if size <= _L1_BYTES else "l2" if size <= l2 else "l3"
+        arithmetic = rows * sum(counts) / _PRODUCTS_PER_CYCLE
+        return max(arithmetic, size / _BYTES_PER_CYCLE[level] / steps_at_once)
+
+    step, hoisted = products(work.recurrent, 1), products(work.hoisted, steps)
+    for each, columns, is_divided in work.loops:
+        step += rows * each * ceil_div(own(columns) if is_divided else columns, geometry.lanes)
+    if way.is_fed:
+        head_start = hoisted * min(_SINGLE_ROW_CHUNK / steps, 1)
+        step = max(step + head_start, hoisted) + _BARRIER_CYCLES / _SINGLE_ROW_CHUNK
+    elif way.is_single_row:
+        step += hoisted
+    else:
+        rides = rows == 1 and work.may_ride and steps > ride_size(geometry)
+        step += hoisted * (_RIDER_SHARE if rides else 1) + work.stages * _STAGE_CYCLES
+    if parts > 1:
+        step += work.meetings * _BARRIER_CYCLES * (parts - 1).bit_length()
+        step += rows * work.crossing / 16 * _SHARED_LINE_CYCLES * (parts - 1) / parts
+    summing = work.weights / 16 if work.is_backward and way.teams > 1 else 0
+    return layers * (steps * step + summing)
+
+
+def chunk_steps(job: Job, way: Partition, rows: int) -> int:
+    """How many steps share the products ahead and behind. A power of two.
+
+    Few rows keep their sums in a near cache. Only weights that may have to come from memory need
+    many to repay the trip. The weights' gradients are read and written once a chunk, and a backward
+    step needs two steps' room.
+    """
+    work, geometry, l2 = job.work, job.geometry, job.l2
+    if work.is_backward:
+        wanted = max(256, 2 * rows)
+    elif way.is_single_row:
+        wanted = _SINGLE_ROW_CHUNK
+    elif rows == 1 and _L1_BYTES < work.weights // way.parts <= l2 * ride_size(geometry) // 2:
+        # A rider's chunk is short, so it reads W often: too often, if that is far from cache.
+        wanted = ride_size(geometry) if work.may_ride else 16
+    else:
+        wanted = 32 if work.weights <= 16 * l2 else 128
+    return 1 << max(wanted // rows, 1).bit_length() - 1
+
+
+def block_vectors(rows: int, gates: int, geometry: Geometry) -> int:
+    """How many vectors of columns a stage finishes at a time, for all rows.
+
+    With several tiles of rows, a block is small so that its weights are reused from a near cache.
+    With one there is no reuse, and a wide block gives the epilogue independent work. 24 vectors
+    make whole tiles and whole panels for any usual number of gates.
+    """
+    vectors = 24 if rows <= tile_rows(geometry) else 4 * PANEL
+    return max(vectors // (gates * PANEL), 1) * PANEL

@@ -1,0 +1,210 @@
+"""One layer of an RNN as a recurrence, which also says what goes where in the public workspace.
+
+Its parameters have the names of the primitive's tensors, and those of the workspace begin with ws_.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pydnn.codegen.gemm import Precision, precision_for
+from pydnn.codegen.isa import Geometry
+from pydnn.core.attr import FpMath
+from pydnn.core.dtypes import DataType
+from pydnn.core.prop import Prop
+from pydnn.core.reorder import scale_array
+from pydnn.graph import ROWS, Node, constant, full, narrow, parameter, reshape
+from pydnn.graph.cells import Advanced, Cell, Function, Weights
+from pydnn.graph.recurrence import (
+    Carry,
+    Numerics,
+    Recurrence,
+    Schedule,
+    Write,
+    column_sums,
+    differentiated,
+    rounded,
+    schedule,
+)
+from pydnn.rnn.activations import Activation
+from pydnn.rnn.kinds import CellKind
+from pydnn.rnn.problem import SCALINGS, RnnProblem
+from pydnn.rnn.tensors import DESTINATIONS, WEIGHTS
+
+
+class Layer(NamedTuple):
+    schedule: Schedule
+    parameters: Mapping[str, Node]
+    numbers: Mapping[str, Node]
+    """The values of parameters such as alpha and the scales, so that no kernel depends on them."""
+
+
+def layer_of(problem: RnnProblem, geometry: Geometry) -> Layer:
+    desc, attr = problem.desc, problem.attr
+    numerics = Numerics()
+    if problem.prop is not Prop.backward:
+        fpmath = FpMath.strict if problem.is_training else attr.fpmath
+        projection = desc.weights_projection or desc.weights_iter
+        usual, other = (
+            precision_for(md.dtype, geometry, fpmath) for md in (desc.weights_iter, projection)
+        )
+        exceptions = () if other == usual else (("weights_projection", other),)
+        numerics = Numerics(usual, exceptions, desc.dtype, attr.data_scale, attr.data_shift)
+    equations = _Equations(problem, numerics.precision)
+    recurrence = equations.backward() if problem.prop is Prop.backward else equations.forward()
+    return Layer(schedule(recurrence, numerics), equations.parameters, equations.numbers)
+
+
+@dataclass(frozen=True)
+class _NarrowCell(Cell):
+    types: Mapping[str, DataType] = field(default_factory=dict)
+    quantization: Sequence[Node] = ()
+    steps: Mapping[Node, Node] = field(default_factory=dict)
+    """For each matrix of 8 bits, what one unit of a sum of codes is worth."""
+    zero: Node | None = None
+    """The code for 0 that the tile sees."""
+
+    def rounded(self, what: Literal["h", "c", "operand"], value: Node) -> Node:
+        dtype = self.types[what]
+        return rounded(value, dtype, *(() if dtype.is_float else self.quantization))
+
+    def linear(self, products: Sequence[tuple[Node, Node]], bias: Node | None) -> Node:
+        """Σ (q − zero)·w = Σ q·w − zero·Σ w, and the last term joins the bias."""
+        if self.zero is None:
+            return super().linear(products, bias)
+        first, *others = (column_sums(matrix) for _, matrix in products)
+        step = self.steps[products[0][1]]
+        excess = sum(others, first) * self.zero * step
+        return super().linear(products, None) * step + (-excess if bias is None else bias - excess)
+
+
+class _Equations:
+    def __init__(self, problem: RnnProblem, precision: Precision) -> None:
+        self._problem, self._desc = problem, problem.desc
+        desc, self.numbers = problem.desc, dict[str, Node]()
+        self.parameters = {
+            name: parameter(name, md.dims[2:] if name in WEIGHTS else (ROWS, md.dims[-1]))
+            for name, md in desc.tensors.items()
+            if name != "lengths"
+        }
+        _, _, _, _, SIC, DHC, DIC = desc.sizes
+        self.parameters["dst_layer"] = parameter("dst_layer", (ROWS, DIC))
+        weights = self._weights()
+        self._cell = cell = self._narrow_cell(weights, precision)
+
+        first = self.parameters.get("src_iter", full((ROWS, SIC), 0))
+        self._firsts = {"h": first if desc.dtype.is_float else cell.rounded("h", first)}
+        # With a projection, a single step may give a state of another size than it takes.
+        self._olds = {"h": parameter("%h", first.shape) if SIC == DIC else self._firsts["h"]}
+        if desc.cell is CellKind.lstm:
+            self._firsts["c"] = self.parameters.get("src_iter_c", full((ROWS, DHC), 0))
+            self._olds["c"] = parameter("%c", (ROWS, DHC))
+        x, attention = self.parameters["src_layer"], self.parameters.get("attention")
+        self._step: Advanced = cell(weights, x, self._olds["h"], self._olds.get("c"), attention)
+
+    def forward(self, saves: bool = True) -> Recurrence:
+        h, is_narrow = self._step.h, self._desc.dst_layer.dtype is not DataType.f32
+        output = self._cell.rounded("operand", h) if is_narrow and h.op != "rounded" else h
+        carries, writes = list[Carry](), [Write(self.parameters["dst_layer"], output)]
+        before, after = list[Write](), list[Write]()
+        for (name, old), new in zip(self._olds.items(), self._step, strict=False):
+            assert isinstance(new, Node)
+            last = self.parameters.get("dst_iter" if name == "h" else "dst_iter_c")
+            if is_carried := old is not self._firsts[name]:
+                carries.append(Carry(old, self._firsts[name], new))
+            if last is not None:
+                (after if is_carried else writes).append(Write(last, old if is_carried else new))
+            if saves and self._problem.is_training:
+                before.append(Write(parameter(f"ws_first_{name}", old.shape), self._firsts[name]))
+                writes.append(Write(parameter(f"ws_new_{name}", new.shape), new))
+        if saves and self._problem.is_training:
+            writes += self._kept()
+        return Recurrence(tuple(carries), tuple(writes), tuple(before), tuple(after))
+
+    def backward(self) -> Recurrence:
+        step, known = self._step, {value: to for to, value in self._kept()}
+        for gate, (z, y) in enumerate(zip(step.z, step.gates, strict=True)):
+            if y in known and self._desc.functions[gate].name == "relu":
+                known[z] = known[y]  # it has the same sign
+        known |= {old: parameter(f"ws_old_{name}", old.shape) for name, old in self._olds.items()}
+        if step.c is not None:
+            known[step.c] = parameter("ws_new_c", step.c.shape)
+        wanted = [x for name, x in self.parameters.items() if name not in DESTINATIONS]
+        return differentiated(self.forward(saves=False), wanted, DESTINATIONS, known=known).backward
+
+    def _kept(self) -> list[Write]:
+        step, desc = self._step, self._desc
+        gates = parameter("ws_gates", (ROWS, desc.cell.gates * desc.sizes.DHC))
+        writes = [
+            Write(
+                narrow(gates, 1, gate * y.shape[1], y.shape[1]),
+                z if desc.keeps_preactivation(gate) else y,
+            )
+            for gate, (z, y) in enumerate(zip(step.z, step.gates, strict=True))
+        ]
+        if step.grid is not None:
+            writes.append(Write(parameter("ws_grid", step.grid.shape), step.grid))
+        return writes
+
+    def _weights(self) -> Weights:
+        W, U, b, peephole = (
+            _by_gate(self.parameters[name]) if name in self.parameters else ()
+            for name in ("weights_layer", "weights_iter", "bias", "weights_peephole")
+        )
+        return Weights(W, U, b, peephole, self.parameters.get("weights_projection"))
+
+    def _narrow_cell(self, weights: Weights, precision: Precision) -> _NarrowCell:
+        desc, attr = self._desc, self._problem.attr
+        kind = "lbr_gru" if desc.cell.is_lbr else "gru" if desc.cell.is_gru else "rnn"
+        is_exact = getattr(attr, "exact_state", False) and not desc.dtype.is_float
+        types = {
+            "h": DataType.f32 if is_exact else desc.dtype,
+            "c": desc.c_dtype,
+            "operand": desc.dtype,
+        }
+        cell = _NarrowCell(
+            "lstm" if desc.cell is CellKind.lstm else kind,  # type: ignore[arg-type]
+            [self._function(index, function) for index, function in enumerate(desc.functions)],
+            None if desc.clip is None else self._number("clip", desc.clip),
+            desc.input_forget,
+            types=types,
+        )
+        if desc.dtype.is_float:
+            return cell
+        by_gate = _by_gate(self._steps("weights_iter"))
+        steps = dict(zip([*weights.W, *weights.U], by_gate * 2, strict=True))
+        if weights.projection is not None:
+            steps[weights.projection] = self._steps("weights_projection")
+        scale, shift = np.float32(attr.data_scale), attr.data_shift
+        numbers = {"scale": scale, "shift": shift, "step": 1 / scale}
+        zero = self._number("zero", shift + precision.operand(desc.dtype).offset)
+        quantization = [self._number(*each) for each in numbers.items()]
+        return replace(cell, quantization=quantization, steps=steps, zero=zero)
+
+    def _function(self, index: int, function: Activation) -> Function:
+        name, alpha, beta = function
+        if name in ("relu", "leaky_relu") and alpha == 0:
+            return Function(name)
+        return Function(
+            name, self._number(f"alpha{index}", alpha), self._number(f"beta{index}", beta)
+        )
+
+    def _steps(self, name: str) -> Node:
+        dims, attr = getattr(self._desc, name).dims, self._problem.attr
+        scales = np.broadcast_to(scale_array(dims, attr, SCALINGS[name]), dims[3:])
+        return self._number(f"steps of {name}", 1 / (attr.data_scale * scales))
+
+    def _number(self, name: str, value: ArrayLike) -> Node:
+        self.numbers[name] = constant(value, np.float32)
+        return parameter(name, self.numbers[name].shape)
+
+
+def _by_gate(weight: Node) -> list[Node]:
+    """The gates lie on the last axis but one."""
+    *rows, gates, units = weight.shape
+    return [
+        reshape(narrow(weight, len(rows), gate, 1), (*rows, units)) for gate in range(int(gates))
+    ]
