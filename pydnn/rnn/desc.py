@@ -1,4 +1,4 @@
-"""The RNN descriptor: what to compute. Everything that can be wrong with that is refused here."""
+"""The RNN descriptor: what to compute."""
 
 import functools
 import itertools
@@ -12,12 +12,12 @@ from pydnn.core.lazy import lazy
 from pydnn.core.memory import MemoryDesc, dense
 from pydnn.core.sizes import symbol
 from pydnn.core.values import flag, integer, positive, real, sequence, unknown
+from pydnn.rnn import checks
 from pydnn.rnn.activations import Activation
 from pydnn.rnn.kinds import CellKind, Direction
 from pydnn.rnn.tensors import DATA_TYPES, NAMES, WEIGHTS, Sizes, allowed_types, resized_dims, shapes
 
 _VANILLA_ACTIVATIONS = ("tanh", "logistic", "relu")
-_LSTM_ONLY = ("src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
 FUNCTION_OPTIONS = ("activation", "alpha", "activations", "clip", "input_forget", "linear_scales")
 _OPTIONAL = {
     "bias": "with_bias",
@@ -89,13 +89,13 @@ class RnnDesc:
             input_forget=flag("input_forget", input_forget),
             linear_scales=_scales(linear_scales),
         )
-        self._check_functions()
-        self._check_presence()
-        self._check_sizes()
+        checks.check_functions(self)
+        checks.check_presence(self)
+        checks.check_sizes(self)
         expected = shapes(self.cell, self.direction, self.sizes)
         if tensors.get("dst_layer") is None:
             vars(self)["dst_layer"] = MemoryDesc(expected["dst_layer"], self.dtype)
-        self._check_tensors(expected)
+        checks.check_tensors(self, expected)
 
     @classmethod
     def from_sizes(
@@ -149,7 +149,7 @@ class RnnDesc:
         T = sizes.T if T is None else integer("T", T)
         desc = self._at(T, sizes.MB if MB is None else integer("MB", MB))
         if sizes.SIC != sizes.DIC:
-            desc._check_sizes()
+            checks.check_sizes(desc)
         return desc
 
     def __eq__(self, other: object) -> bool:
@@ -248,77 +248,6 @@ class RnnDesc:
         if self.input_forget and gate == 1:
             return False
         return self.clip is not None or not self.functions[gate].slope_follows_from_output
-
-    def _check_functions(self) -> None:
-        cell = self.cell
-        if self.activation != "tanh" and (cell is not CellKind.vanilla_rnn or self.activations):
-            raise InvalidArguments(
-                f"activation: expected only for vanilla_rnn, in place of activations; "
-                f"got {self.activation!r} for {cell}"
-            )
-        roles = ("gates", "candidate", "output")[: 1 + cell.is_gru + 2 * (cell is CellKind.lstm)]
-        if self.activations is not None and len(self.activations) != len(roles):
-            raise InvalidArguments(
-                f"activations: expected {len(roles)} for {cell} ({', '.join(roles)}), "
-                f"got {len(self.activations)}"
-            )
-        if self.input_forget and cell is not CellKind.lstm:
-            raise InvalidArguments(f"input_forget: expected only for lstm, got it for {cell}")
-        if self.linear_scales is None:
-            return
-        if len(self.linear_scales) != (count := cell.gates + cell.states - 1):
-            raise InvalidArguments(
-                f"linear_scales: expected {count} for {cell}, got {len(self.linear_scales)}"
-            )
-        if self.activations is not None:
-            raise InvalidArguments("linear_scales: expected them or activations, got both")
-
-    def _check_presence(self) -> None:
-        cell, present = self.cell, self.tensors
-        required = ["src_layer", "weights_layer", "weights_iter"]
-        refused = [] if cell is CellKind.lstm else [*_LSTM_ONLY]
-        (required if cell.has_attention else refused).append("attention")
-        for h, c in (("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")):
-            if cell is CellKind.lstm and (h in present or c in present):
-                required += [h, c]
-        for name in required:
-            if name not in present:
-                raise InvalidArguments(f"{name}: missing; this {cell} needs it")
-        for name in refused:
-            if name in present:
-                raise InvalidArguments(f"{name}: expected none, since {cell} has no such tensor")
-        for name, rank in (("src_layer", 3), ("weights_iter", 5), ("weights_projection", 4)):
-            if name in present and len(present[name].dims) != rank:
-                raise InvalidArguments(f"{name}: expected {rank} axes, got {present[name].dims}")
-
-    def _check_sizes(self) -> None:
-        T, _, L, SLC, SIC, _, DIC = self.sizes
-        for name in ("L", "SLC", "SIC", "DHC", "DIC"):
-            integer(name, getattr(self.sizes, name), 1)
-        if L > 1 and SLC != DIC:
-            raise InvalidArguments(f"SLC: expected DIC = {DIC} when L > 1, got {SLC}")
-        state_is_reused = {
-            f"for {self.cell}": self.cell.is_gru,
-            f"when T = {T}": T != 1,
-            "with lengths": self.lengths is not None,
-        }
-        for reason, applies in state_is_reused.items():
-            if applies and SIC != DIC:
-                raise InvalidArguments(f"SIC: expected DIC = {DIC} {reason}, got {SIC}")
-
-    def _check_tensors(self, expected: dict[str, tuple[int, ...]]) -> None:
-        if self.dtype not in DATA_TYPES:
-            raise unknown("the type of src_layer", self.dtype, DATA_TYPES)
-        for name, md in self.tensors.items():
-            if md.dims != expected[name]:
-                raise InvalidArguments(f"{name}: expected shape {expected[name]}, got {md.dims}")
-            follows_src = name == "dst_iter_c" and self.src_iter_c
-            types = (self.c_dtype,) if follows_src else allowed_types(name, self.dtype)
-            if md.dtype not in types:
-                raise InvalidArguments(
-                    f"{name}: expected type {' or '.join(types)} with {self.dtype} data, "
-                    f"got {md.dtype} ({md.dtype.numpy})"
-                )
 
 
 def _parsed(activations: object) -> tuple[Activation, ...] | None:

@@ -30,7 +30,6 @@ from pydnn.codegen.dsl import Arguments, function, ir
 from pydnn.codegen.dsl.arguments import Parameter
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.locks import exclusively
-from pydnn.core.lazy import Keyed
 
 P = ParamSpec("P")
 
@@ -158,16 +157,7 @@ def kernel(
 
 
 def _family(emit: Callable[..., Arguments | None]) -> Callable[..., Kernel]:
-    def specialized(isa: Isa, *spec: Any) -> Kernel:
-        return _of_these_objects(Keyed((emit, isa, *map(id, spec)), (emit, isa, spec)))
-
-    return specialized
-
-
-@functools.lru_cache(64)
-def _of_these_objects(keyed: Keyed[tuple[Any, ...]]) -> Kernel:
-    """A plan asks for one kernel many times, and a structure takes a while to digest."""
-    return _first_like(Kernel(*keyed.value))
+    return lambda isa, *spec: _first_like(Kernel(emit, isa, spec))
 
 
 @functools.lru_cache(_KERNELS_IN_MEMORY)

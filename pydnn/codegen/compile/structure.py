@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _ATOMS = {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
+_LONGEST = 1000  # characters: a longer text gives way to its hash
 
 
 def structure(value: object) -> str:
@@ -22,15 +23,21 @@ def structure(value: object) -> str:
     def visit(value: Any) -> str:
         if (kind := type(value)) in _ATOMS:
             return repr(value)
-        if id(value) not in known:
-            known[id(value)] = value, "itself"
-            parts = _parts(value)
-            texts = sorted(map(visit, value)) if parts is None else map(visit, parts)
-            text = f"{kind.__module__}.{kind.__qualname__}({','.join(texts)})"
-            known[id(value)] = value, text if len(text) < 200 else _hashed(text)
-        return known[id(value)][1]
+        if seen := known.get(place := id(value)):
+            return seen[1]
+        known[place] = value, "itself"
+        parts = value if isinstance(value, tuple) else _parts(value)
+        texts = sorted(map(visit, value)) if parts is None else map(visit, parts)
+        text = f"{_name(kind)}({','.join(texts)})"
+        known[place] = value, (text := text if len(text) < _LONGEST else _hashed(text))
+        return text
 
     return _hashed(visit(value))
+
+
+@functools.lru_cache(256)
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _hashed(text: str) -> str:
@@ -40,12 +47,10 @@ def _hashed(text: str) -> str:
 def _parts(value: Any) -> tuple[Any, ...] | None:
     """None for a set, whose order means nothing."""
     if isinstance(value, type):
-        return value.__module__, value.__qualname__
+        return (_name(value),)
     if isinstance(digest := getattr(value, "digest", None), str | bytes | int):
         return (digest,)
     match value:
-        case tuple():
-            return value
         case enum.Enum():
             return (value.name,)
         case frozenset():
