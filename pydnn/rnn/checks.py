@@ -1,45 +1,47 @@
 """Everything that can be wrong with an RNN descriptor."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sized
 
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.memory import MemoryDesc
 from pydnn.core.values import integer, unknown
 from pydnn.rnn.kinds import CellKind
-from pydnn.rnn.tensors import DATA_TYPES, allowed_types
-
-if TYPE_CHECKING:
-    from pydnn.rnn.desc import RnnDesc
+from pydnn.rnn.tensors import DATA_TYPES, Sizes, allowed_types
 
 _LSTM_ONLY = ("src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
 
 
-def check_functions(desc: "RnnDesc") -> None:
-    cell = desc.cell
-    if desc.activation != "tanh" and (cell is not CellKind.vanilla_rnn or desc.activations):
+def check_functions(
+    cell: CellKind,
+    activation: str,
+    activations: Sized | None,
+    input_forget: bool,
+    linear_scales: Sized | None,
+) -> None:
+    if activation != "tanh" and (cell is not CellKind.vanilla_rnn or activations):
         raise InvalidArguments(
             f"activation: expected only for vanilla_rnn, in place of activations; "
-            f"got {desc.activation!r} for {cell}"
+            f"got {activation!r} for {cell}"
         )
     roles = ("gates", "candidate", "output")[: 1 + cell.is_gru + 2 * (cell is CellKind.lstm)]
-    if desc.activations is not None and len(desc.activations) != len(roles):
+    if activations is not None and len(activations) != len(roles):
         raise InvalidArguments(
             f"activations: expected {len(roles)} for {cell} ({', '.join(roles)}), "
-            f"got {len(desc.activations)}"
+            f"got {len(activations)}"
         )
-    if desc.input_forget and cell is not CellKind.lstm:
+    if input_forget and cell is not CellKind.lstm:
         raise InvalidArguments(f"input_forget: expected only for lstm, got it for {cell}")
-    if desc.linear_scales is None:
+    if linear_scales is None:
         return
-    if len(desc.linear_scales) != (count := cell.gates + cell.states - 1):
+    if len(linear_scales) != (count := cell.gates + cell.states - 1):
         raise InvalidArguments(
-            f"linear_scales: expected {count} for {cell}, got {len(desc.linear_scales)}"
+            f"linear_scales: expected {count} for {cell}, got {len(linear_scales)}"
         )
-    if desc.activations is not None:
+    if activations is not None:
         raise InvalidArguments("linear_scales: expected them or activations, got both")
 
 
-def check_presence(desc: "RnnDesc") -> None:
-    cell, present = desc.cell, desc.tensors
+def check_presence(cell: CellKind, present: Mapping[str, MemoryDesc]) -> None:
     required = ["src_layer", "weights_layer", "weights_iter"]
     refused = [] if cell is CellKind.lstm else [*_LSTM_ONLY]
     (required if cell.has_attention else refused).append("attention")
@@ -57,32 +59,35 @@ def check_presence(desc: "RnnDesc") -> None:
             raise InvalidArguments(f"{name}: expected {rank} axes, got {present[name].dims}")
 
 
-def check_sizes(desc: "RnnDesc") -> None:
-    T, _, L, SLC, SIC, _, DIC = desc.sizes
+def check_sizes(cell: CellKind, sizes: Sizes, with_lengths: bool) -> None:
+    T, _, L, SLC, SIC, _, DIC = sizes
     for name in ("L", "SLC", "SIC", "DHC", "DIC"):
-        integer(name, getattr(desc.sizes, name), 1)
+        integer(name, getattr(sizes, name), 1)
     if L > 1 and SLC != DIC:
         raise InvalidArguments(f"SLC: expected DIC = {DIC} when L > 1, got {SLC}")
     state_is_reused = {
-        f"for {desc.cell}": desc.cell.is_gru,
+        f"for {cell}": cell.is_gru,
         f"when T = {T}": T != 1,
-        "with lengths": desc.lengths is not None,
+        "with lengths": with_lengths,
     }
     for reason, applies in state_is_reused.items():
         if applies and SIC != DIC:
             raise InvalidArguments(f"SIC: expected DIC = {DIC} {reason}, got {SIC}")
 
 
-def check_tensors(desc: "RnnDesc", expected: dict[str, tuple[int, ...]]) -> None:
-    if desc.dtype not in DATA_TYPES:
-        raise unknown("the type of src_layer", desc.dtype, DATA_TYPES)
-    for name, md in desc.tensors.items():
+def check_tensors(
+    tensors: Mapping[str, MemoryDesc], expected: Mapping[str, tuple[int, ...]]
+) -> None:
+    dtype = tensors["src_layer"].dtype
+    if dtype not in DATA_TYPES:
+        raise unknown("the type of src_layer", dtype, DATA_TYPES)
+    for name, md in tensors.items():
         if md.dims != expected[name]:
             raise InvalidArguments(f"{name}: expected shape {expected[name]}, got {md.dims}")
-        follows_src = name == "dst_iter_c" and desc.src_iter_c
-        types = (desc.c_dtype,) if follows_src else allowed_types(name, desc.dtype)
+        source = tensors.get("src_iter_c") if name == "dst_iter_c" else None
+        types = (source.dtype,) if source else allowed_types(name, dtype)
         if md.dtype not in types:
             raise InvalidArguments(
-                f"{name}: expected type {' or '.join(types)} with {desc.dtype} data, "
+                f"{name}: expected type {' or '.join(types)} with {dtype} data, "
                 f"got {md.dtype} ({md.dtype.numpy})"
             )

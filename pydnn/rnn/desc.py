@@ -89,13 +89,15 @@ class RnnDesc:
             input_forget=flag("input_forget", input_forget),
             linear_scales=_scales(linear_scales),
         )
-        checks.check_functions(self)
-        checks.check_presence(self)
-        checks.check_sizes(self)
+        checks.check_functions(
+            self.cell, activation, self.activations, self.input_forget, self.linear_scales
+        )
+        checks.check_presence(self.cell, self.tensors)
+        checks.check_sizes(self.cell, self.sizes, self.lengths is not None)
         expected = shapes(self.cell, self.direction, self.sizes)
         if tensors.get("dst_layer") is None:
             vars(self)["dst_layer"] = MemoryDesc(expected["dst_layer"], self.dtype)
-        checks.check_tensors(self, expected)
+        checks.check_tensors(self.tensors, expected)
 
     @classmethod
     def from_sizes(
@@ -149,7 +151,7 @@ class RnnDesc:
         T = sizes.T if T is None else integer("T", T)
         desc = self._at(T, sizes.MB if MB is None else integer("MB", MB))
         if sizes.SIC != sizes.DIC:
-            checks.check_sizes(desc)
+            checks.check_sizes(self.cell, desc.sizes, self.lengths is not None)
         return desc
 
     def __eq__(self, other: object) -> bool:
