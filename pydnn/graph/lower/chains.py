@@ -1,14 +1,15 @@
 """Passes over the same rows, as in a softmax or a norm, go through them a block at a time.
 
-Each block then stays in the cache from pass to pass, and threads need not wait for each other.
+Each block then stays in the cache from pass to pass, and threads need not wait for each other. Nor
+need they between the copies that put one tensor together.
 """
 
 from collections.abc import Sequence
 
 from pydnn.codegen.isa import Isa
 from pydnn.core.sizes import Dim, example
-from pydnn.graph.lower.buffers import View
-from pydnn.graph.lower.steps import Chain, Nest, Role, Step
+from pydnn.graph.lower.buffers import Buffer, View
+from pydnn.graph.lower.steps import Chain, Group, Nest, Role, Step
 from pydnn.graph.lower.tiling import WIDEST, tiling
 
 _BLOCK_ELEMENTS = 2048  # a few such blocks fit the first cache of any core
@@ -22,9 +23,21 @@ def chained(steps: Sequence[Step], isa: Isa, threads: int) -> list[Step]:
         axes = first.axes(Role.FREE) if isinstance(first, Nest) and first.epilogue else []
         chains = filter(None, (_longest(steps, at, axis, isa, threads) for axis in axes))
         chain = max(chains, key=lambda each: (len(each.nests), example(each.rows)), default=None)
-        done.append(chain or first)
-        at += len(chain.nests) if chain else 1
+        group = chain or _parts_of_one_tensor(steps[at:])
+        done.append(group or first)
+        at += len(group.nests) if group else 1
     return done
+
+
+def _parts_of_one_tensor(steps: Sequence[Step]) -> Group | None:
+    """Together they may be worth more threads than each is, and they need only one barrier."""
+    nests: list[Nest] = []
+    for nest in steps:
+        is_part = isinstance(nest, Nest) and nest.is_map and nest.writes == steps[0].writes
+        if not isinstance(nest, Nest) or not is_part or nest.reads & nest.writes:
+            break
+        nests.append(nest)
+    return Group(tuple(nests)) if len(nests) > 1 else None
 
 
 def _longest(steps: Sequence[Step], at: int, axis: int, isa: Isa, threads: int) -> Chain | None:
@@ -48,7 +61,30 @@ def _longest(steps: Sequence[Step], at: int, axis: int, isa: Isa, threads: int) 
         return None
     later = {buffer for step in steps[at + len(nests) :] for buffer in step.reads}
     own = {b for nest in nests for b in nest.writes if b.is_temporary and b not in later}
-    return Chain(tuple(nests), tuple(axes), block, frozenset(own))
+    return Chain(tuple(_through_the_result(nests, axes, own)), tuple(axes), block, frozenset(own))
+
+
+def _through_the_result(nests: list[Nest], axes: list[int], own: set[Buffer]) -> list[Nest]:
+    """If the last pass only rescales what the one before it stores, that goes where the result
+    will. The result's lines are then fetched while there is arithmetic to do."""
+    last, axis = nests[-1], axes[-1]
+    *loads, result = last.views
+    passed = [view for view in loads if view.buffer in own and view.strides == result.strides]
+    is_safe = (
+        last.is_map
+        and len(last.writes) == 1
+        and all(buffer in own or buffer.constant is not None for buffer in last.reads)
+    )
+    if not (is_safe and passed and _rows(result, last, axis)):
+        return nests
+    old = passed[0]
+    if old.buffer not in nests[-2].writes or old.buffer.dtype != result.buffer.dtype:
+        return nests
+
+    def moved(view: View) -> View:
+        return View(*result[:2], view.strides) if view.buffer is old.buffer else view
+
+    return [nest.with_views(moved) for nest in nests]
 
 
 def _can_step(nest: Nest, isa: Isa) -> bool:

@@ -5,6 +5,7 @@ not matter. This one rule makes epilogues, long elementwise loops, and producers
 into a concatenation or an output. A store that nobody loads any more is then dropped.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,16 +22,19 @@ _MOST_VIEWS = 24  # far more addresses than registers are slow to run, and to co
 
 def fused(steps: Sequence[Step], isa: Isa) -> list[Step]:
     done: list[Step] = []
+    readers = Counter(buffer for step in steps for buffer in step.reads)
     for step in steps:
         done.append(step)
         at: int | None = len(done) - 1
         while at is not None:
-            at = _fuse_with_a_producer(done, at, isa)
-    return _without_dead_stores(done)
+            at = _fuse_with_a_producer(done, at, readers, isa)
+    return done
 
 
-def _fuse_with_a_producer(steps: list[Step], at: int, isa: Isa) -> int | None:
-    """Change `steps`, and give the place of the fused nest. None if no producer will do."""
+def _fuse_with_a_producer(
+    steps: list[Step], at: int, readers: Counter[Buffer], isa: Isa
+) -> int | None:
+    """Change `steps` and `readers`, and give the place of the fused nest, if there is one."""
     consumer = steps[at]
     if not isinstance(consumer, Nest) or Role.SERIAL in consumer.roles:
         return None
@@ -47,9 +51,13 @@ def _fuse_with_a_producer(steps: list[Step], at: int, isa: Isa) -> int | None:
                 tainted |= between.writes
         if any(step.writes & consumer.reads for step in after):
             continue
-        both = _joined(producer, consumer)
-        if both and cycles(both, isa) <= cycles(producer, isa) + cycles(consumer, isa):
+        if (both := _joined(producer, consumer)) is None:
+            continue
+        gone = (producer.reads & consumer.reads) | (consumer.reads - both.reads)
+        both = _without_stores(both, {b for b in gone - both.reads if readers[b] == 1})
+        if cycles(both, isa) <= cycles(producer, isa) + cycles(consumer, isa):
             steps[index : at + 1] = [*before, both, *after]
+            readers.subtract(gone)
             return index + len(before)
     return None
 
@@ -95,7 +103,7 @@ def _joined(producer: Nest, consumer: Nest) -> Nest | None:
     nodes = (*producer.nodes, *consumer.nodes)
     both = replace(host, epilogue=part) if is_epilogue else replace(host, body=part)
     loaded = sum(s.op == "load" for s in both.statements)
-    return replace(both, nodes=nodes).coalesced() if loaded <= _MOST_VIEWS else None
+    return replace(both, nodes=nodes) if loaded <= _MOST_VIEWS else None
 
 
 def _common_loops(
@@ -153,24 +161,12 @@ def _forwarded(
     return (*joined, *ending)
 
 
-def _without_dead_stores(steps: Sequence[Step]) -> list[Step]:
-    read: set[Buffer] = set()
-    kept: list[Step] = []
-    for step in reversed(steps):
-        if isinstance(step, Nest) and Role.SERIAL not in step.roles:
-            dead = {b for b in step.writes if b.is_temporary and b not in read}
-            body, epilogue = (
-                tuple(s for s in part if _buffer(s) not in dead)
-                for part in (step.body, step.epilogue)
-            )
-            step = (
-                replace(step, body=body, epilogue=epilogue).coalesced()
-                if dead < step.writes
-                else step
-            )
-        read |= step.reads
-        kept.append(step)
-    return kept[::-1]
+def _without_stores(nest: Nest, unread: set[Buffer]) -> Nest:
+    dead = {buffer for buffer in unread if buffer.is_temporary}
+    body, epilogue = (
+        tuple(s for s in part if _buffer(s) not in dead) for part in (nest.body, nest.epilogue)
+    )
+    return replace(nest, body=body, epilogue=epilogue).coalesced()
 
 
 def _buffer(each: Statement) -> Buffer | None:

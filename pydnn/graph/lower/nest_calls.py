@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydnn.codegen.compile import Call
-from pydnn.codegen.runtime import Repeat, useful_threads
+from pydnn.codegen.runtime import Repeat
 from pydnn.core.arithmetic import Interval, ceil_div, divide
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower import nest_kernel
@@ -35,17 +35,15 @@ def nest_cycles(nest: Nest, context: Context) -> Dim:
     return total * max(1, round(64 * cycles / example(total))) // 64 if all(sizes) else total
 
 
-def nest_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]:
-    threads = useful_threads(nest_cycles(nest, context), context.planning.threads)
-    calls = [_calls(region, threads, context, locate) for region in regions(nest)]
+def nest_tasks(
+    nests: Sequence[Nest], threads: int, context: Context, locate: Locate
+) -> list[list[Call]]:
+    """For nests that do not depend on each other."""
+    calls = [_calls(part, threads, context, locate) for nest in nests for part in regions(nest)]
     return [[*filter(None, task)] for task in itertools.zip_longest(*calls)]
 
 
-def chain_cycles(chain: Chain, context: Context) -> Dim:
-    return sum(nest_cycles(nest, context) for nest in chain.nests)
-
-
-def chain_tasks(chain: Chain, context: Context, locate: Locate) -> list[list[Repeat]]:
+def chain_tasks(chain: Chain, threads: int, context: Context, locate: Locate) -> list[list[Repeat]]:
     def call(nest: Nest, axis: int, rows: Interval) -> Call:
         chosen = tiling(nest, context.isa)
         nest, order = _in_loop_order(nest.part(axis, rows.start, rows.size), chosen)
@@ -58,7 +56,6 @@ def chain_tasks(chain: Chain, context: Context, locate: Locate) -> list[list[Rep
         body = [call(*pair, rows) for pair in zip(chain.nests, chain.axes, strict=True)]
         return [Repeat(body, ceil_div(rows.size, chain.block), chain.block, from_zero=True)]
 
-    threads = useful_threads(chain_cycles(chain, context), context.planning.threads)
     return [task(rows) for rows in divide(chain.rows, threads, chain.block)]
 
 

@@ -202,7 +202,7 @@ def _offsets(loops: Sequence[tuple[Dim, Dim]], context: Context) -> tuple[Addres
     table: Tensor = context.planning.scratch_tensor(sizes, S64)
     offset = load(View(COUNTING, 0, strides))
     nest = Nest(sizes, (Role.FREE,) * len(sizes), (offset, store(View.of(table), offset)))
-    tasks = nest_tasks(nest, context, lambda view: table.address.plus(view.offset))
+    tasks = nest_tasks([nest], 1, context, lambda view: table.address.plus(view.offset))
     return table.address, [call for task in tasks for call in task]
 
 

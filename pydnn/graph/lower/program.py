@@ -19,6 +19,7 @@ from pydnn.codegen.runtime import (
     at_step_zero,
     dense_strides,
     parallel,
+    useful_threads,
 )
 from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, Size, symbol, symbols_in
@@ -29,10 +30,10 @@ from pydnn.graph.lower.buffers import Locate, View, resident
 from pydnn.graph.lower.chains import chained
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.fusion import fused
-from pydnn.graph.lower.nest_calls import chain_cycles, chain_tasks, nest_cycles, nest_tasks
+from pydnn.graph.lower.nest_calls import chain_tasks, nest_cycles, nest_tasks
 from pydnn.graph.lower.product_calls import product_cycles, product_tasks
 from pydnn.graph.lower.selection import selected
-from pydnn.graph.lower.steps import Chain, Opaque, Step
+from pydnn.graph.lower.steps import Chain, Group, Nest, Opaque, Step
 from pydnn.graph.node import Node, Type, parameter
 from pydnn.graph.passes import prepared
 
@@ -81,14 +82,15 @@ def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
     def stage(step: Step) -> Stage:
         if isinstance(step, Opaque):
             return Stage(step, step.program(locate), _UNKNOWN_CYCLES)
+        if isinstance(step, Nest) and step.is_product:
+            nodes = parallel(product_tasks(step, context, locate))
+            return Stage(step, nodes, product_cycles(step, context))
+        nests = step.nests if isinstance(step, Group) else [step]
+        cycles = sum(nest_cycles(nest, context) for nest in nests)
+        threads = useful_threads(cycles, planning.threads)
         if isinstance(step, Chain):
-            return Stage(
-                step, parallel(chain_tasks(step, context, locate)), chain_cycles(step, context)
-            )
-        tasks, cycles = (
-            (product_tasks, product_cycles) if step.is_product else (nest_tasks, nest_cycles)
-        )
-        return Stage(step, parallel(tasks(step, context, locate)), cycles(step, context))
+            return Stage(step, parallel(chain_tasks(step, threads, context, locate)), cycles)
+        return Stage(step, parallel(nest_tasks(nests, threads, context, locate)), cycles)
 
     return [stage(step) for step in steps]
 

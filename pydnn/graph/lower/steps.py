@@ -158,19 +158,10 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
-    """Nests that take turns at a block of rows."""
+class Group:
+    """Nests without a barrier between them."""
 
     nests: tuple[Nest, ...]
-    axes: tuple[int, ...]
-    """Each one's loop over the rows."""
-    block: int
-    own: frozenset[Buffer]
-    """Those that nothing else reads, so that each block can take the place of the last."""
-
-    @property
-    def rows(self) -> Dim:
-        return self.nests[0].sizes[self.axes[0]]
 
     @property
     def reads(self) -> frozenset[Buffer]:
@@ -186,7 +177,22 @@ class Chain:
 
     @property
     def description(self) -> str:
-        return ", then ".join(nest.description for nest in self.nests)
+        return ", ".join(nest.description for nest in self.nests)
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(Group):
+    """Nests that take turns at a block of rows."""
+
+    axes: tuple[int, ...]
+    """Each one's loop over the rows."""
+    block: int
+    own: frozenset[Buffer]
+    """Those that nothing else reads, so that each block can take the place of the last."""
+
+    @property
+    def rows(self) -> Dim:
+        return self.nests[0].sizes[self.axes[0]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,4 +207,4 @@ class Opaque:
     is_native: bool = True
 
 
-Step: TypeAlias = Nest | Chain | Opaque
+Step: TypeAlias = Nest | Group | Opaque
