@@ -19,8 +19,8 @@ _SIGN = 0x8000_0000
 
 
 def exp(x: Value) -> Value:
-    """0 below −87.7, and infinite above 88.4."""
-    power, even, odd = _exp_parts(clamp(x, -88.0, 88.7), rate=1)
+    """0 below −87.7."""
+    power, even, odd = _exp_parts(clamp(x, -88.0, 88.8), rate=1, is_finite=True)
     return power * ((even + odd) / (even - odd))
 
 
@@ -67,10 +67,14 @@ def _log_ratio(s: Value, terms: int) -> Value:
     return s * series
 
 
-def _exp_parts(x: Value, rate: int, exponent: int = 0) -> tuple[Value, Value, Value]:
-    """2^(n + exponent), E and O for exp(rate·x). The power is 0 or infinite at its ends."""
+def _exp_parts(
+    x: Value, rate: int, exponent: int = 0, is_finite: bool = False
+) -> tuple[Value, Value, Value]:
+    """2^(n + exponent), E and O for exp(rate·x). The power is 0 at its lower end, and infinite
+    at its upper one, unless `is_finite` leaves the last stretch to the ratio."""
     rounder = ROUNDER + _EXPONENT_BIAS + exponent
     rounded = fma(x, rate / math.log(2), rounder)
+    rounded = minimum(rounded, rounder + _EXPONENT_BIAS) if is_finite else rounded
     rest = fma(rounded - rounder, -math.log(2) / rate, x)
     square = rest * rest
     even = fma(square, 12 / rate, 120 / rate**3)

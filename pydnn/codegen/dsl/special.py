@@ -86,14 +86,8 @@ def sqrt(x: Value) -> Value:
     return intrinsic(f"llvm.sqrt.{x.type.suffix}", x.type, x)
 
 
-def exp(x: Value) -> Value:
-    """0 below −87.7. The last stretch before the overflow is taken in two factors."""
-    is_large = x > 88
-    return functions.exp(select(is_large, x - 1, x)) * select(is_large, math.e, 1.0)
-
-
 def expm1(x: Value) -> Value:
-    return select(x > 80, exp(x), functions.expm1(x))
+    return select(x > 80, functions.exp(x), functions.expm1(x))
 
 
 def log(x: Value) -> Value:
@@ -110,7 +104,7 @@ def log1p(x: Value) -> Value:
 
 
 def power(a: Value, b: Value) -> Value:
-    magnitude = exp(b * log(abs(a)))
+    magnitude = functions.exp(b * log(abs(a)))
     is_whole = rint(b).equals(b)
     is_odd = is_whole & ~rint(b * 0.5).equals(b * 0.5)
     signed = select(is_odd, _with_sign(magnitude, a), magnitude)

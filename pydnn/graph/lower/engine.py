@@ -71,16 +71,17 @@ class Runner:
         return self._run(program, inputs)
 
     def profile(self, inputs: Sequence[Array]) -> list[Timing]:
-        """The mean of many calls. The program's own clock is rough, so it only gives the parts."""
+        """The mean of many calls."""
         program = self._find(True)
         timings = program.result.timings
         clocks, ticks = np.zeros(len(timings) + 1, np.int64), np.zeros(len(timings))
         self._run(program, [*inputs, clocks])
-        calls, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < _PROFILE_SECONDS:
+        calls, first, start = 0, int(clocks[-1]), time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < _PROFILE_SECONDS or not calls:
             self._run(program, [*inputs, clocks])
             ticks, calls = ticks + np.diff(clocks), calls + 1
-        seconds = ticks / max(ticks.sum(), 1) * min(elapsed, ticks.sum() * 1e-6 * 2) / calls
+        # The program's clock runs at a rate of its own.
+        seconds = ticks / calls * elapsed / max(1, int(clocks[-1]) - first)
         return [each._replace(seconds=float(t)) for each, t in zip(timings, seconds, strict=True)]
 
     def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:

@@ -16,6 +16,7 @@ from pydnn.graph.lower.buffers import Buffer, View
 from pydnn.graph.lower.steps import Axis, Nest, Role, Statement, Step
 from pydnn.graph.lower.tiling import cycles
 
+_MARGIN = 1.2  # for the traffic that fusion saves, which the estimates leave out
 _MOST_STATEMENTS = 160
 _MOST_VIEWS = 24  # far more addresses than registers are slow to run, and to compile
 
@@ -55,7 +56,7 @@ def _fuse_with_a_producer(
             continue
         gone = (producer.reads & consumer.reads) | (consumer.reads - both.reads)
         both = _without_stores(both, {b for b in gone - both.reads if readers[b] == 1})
-        if cycles(both, isa) <= cycles(producer, isa) + cycles(consumer, isa):
+        if cycles(both, isa) <= _MARGIN * (cycles(producer, isa) + cycles(consumer, isa)):
             steps[index : at + 1] = [*before, both, *after]
             readers.subtract(gone)
             return index + len(before)

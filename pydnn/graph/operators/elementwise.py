@@ -110,7 +110,7 @@ _entry("or", _BITS, np.bitwise_or, lambda a, b: a | b)
 xor = _entry("xor", _BITS, np.bitwise_xor, lambda a, b: a ^ b)
 _entry("not", _BITS, np.invert, lambda x: ~x)
 
-exp = _unary("exp", np.exp, special.exp, lambda x, y: y)
+exp = _unary("exp", np.exp, functions.exp, lambda x, y: y)
 expm1 = _unary("expm1", np.expm1, special.expm1, lambda x, y: exp(x))
 log = _unary("log", np.log, special.log, lambda x, y: 1 / x)
 log1p = _unary("log1p", np.log1p, special.log1p, lambda x, y: 1 / (1 + x))
