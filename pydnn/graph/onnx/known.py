@@ -6,11 +6,9 @@ elements may be sizes in symbols, so that arithmetic on a length does not tie th
 
 import contextlib
 import contextvars
-import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,14 +16,13 @@ import pydnn.graph as G
 from pydnn.core import sizes
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.sizes import Dim, Size
-from pydnn.graph.evaluation import value_of
-from pydnn.graph.graph import dependents, in_order, with_sizes
+from pydnn.core.sizes import Dim
+from pydnn.graph.graph import dependents, in_order
+from pydnn.graph.onnx.symbolic import has_rule, is_small, pinned, value_in_symbols
 
 Numbers: TypeAlias = G.Node | Sequence[float] | float
 """An input, or the attribute that it was in an older opset."""
 
-_MOST_SYMBOLIC = 64
 _MOST_ELEMENTS = 1 << 24
 """For all that one reading works out."""
 
@@ -70,7 +67,9 @@ def known(x: G.Node) -> Array:
         if memory.allowance < 0:
             raise DependsOnData(x)
         with np.errstate(all="ignore"):
-            memory.values[node] = _value(node, [memory.values[each] for each in node.inputs])
+            memory.values[node] = value_in_symbols(
+                node, [memory.values[each] for each in node.inputs]
+            )
     return memory.values[x]
 
 
@@ -86,7 +85,7 @@ def ints(x: Numbers) -> list[int]:
 
 
 def floats(x: Numbers) -> list[float]:
-    values = _pinned(known(x), x.dtype) if isinstance(x, G.Node) else np.array(x)
+    values = pinned(known(x), x.dtype) if isinstance(x, G.Node) else np.array(x)
     return [float(each) for each in values.ravel()]
 
 
@@ -133,95 +132,8 @@ def deciding(x: G.Node) -> list[G.Node]:
     varying = dependents(nodes, parameters)
     is_copy = all(node.kind == "view" or node.op in ("parameter", "cast") for node in varying)
     is_arithmetic = all(
-        node.op == "parameter" or _is_symbolic(node) or node.op in ("and", "or", "xor", "not")
+        node.op == "parameter" or has_rule(node) or node.op in ("and", "or", "xor", "not")
         for node in varying
-    ) and all(node.dtype.kind != "f" and _is_small(node) for node in varying)
+    ) and all(node.dtype.kind != "f" and is_small(node) for node in varying)
     is_short = all(sizes.example(node.size) <= 1 << 12 for node in parameters)
     return parameters if is_short and (is_copy or is_arithmetic) else []
-
-
-def _truncated(a: Dim, b: Dim) -> Dim:
-    if not b:
-        return 0
-    a, b = (-a, -b) if b < 0 else (a, b)
-    return a // b if a >= 0 else -(-a // b)
-
-
-_SYMBOLIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-    "abs": lambda a: a if a >= 0 else -a,
-    "relu": lambda a: a if a >= 0 else 0,
-    "quotient": _truncated,
-    "remainder": lambda a, b: a - _truncated(a, b) * b,
-    "maximum": max,
-    "minimum": min,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": sizes.equal,
-    "where": lambda condition, a, b: a if condition else b,
-}
-_MOVED = ("concat", "gather", "pad", "checked", "cast", "sum", "prod")
-
-
-def _is_small(node: G.Node) -> bool:
-    return isinstance(node.size, int) and node.size <= _MOST_SYMBOLIC
-
-
-def _is_symbolic(node: G.Node) -> bool:
-    is_whole = node.dtype.kind == "b" or (node.dtype.kind == "i" and node.dtype.itemsize >= 4)
-    has_rule = node.op in _SYMBOLIC or node.op in _MOVED or node.kind == "view"
-    return is_whole and has_rule and all(map(_is_small, (node, *node.inputs)))
-
-
-def _value(node: G.Node, arrays: list[Array]) -> Array:
-    if node.op == "size":
-        return np.array(node.attrs["size"], object)
-    if any(array.dtype == object for array in arrays) and _is_symbolic(node):
-        result = _symbolic(node, arrays)
-        is_open = any(isinstance(each, Size) for each in result.flat)
-        return result if is_open else _pinned(result, node.dtype)
-    arrays = [_pinned(array, x.dtype) for array, x in zip(arrays, node.inputs, strict=True)]
-    value: Array = value_of(node, arrays, _Pins())
-    return value
-
-
-def _symbolic(node: G.Node, arrays: list[Array]) -> Array:
-    if node.op in _SYMBOLIC:
-        return np.array(np.frompyfunc(_SYMBOLIC[node.op], len(arrays), 1)(*arrays), object)
-    if node.op == "cast":
-        return _pinned(arrays[0], G.S64) != 0 if node.dtype == G.BOOL else arrays[0]
-    if node.op in ("sum", "prod"):
-        ufunc = np.add if node.op == "sum" else np.multiply
-        return np.array(functools.reduce(_keeping(ufunc), node.attrs["axes"], arrays[0]), object)
-    if node.op == "gather":
-        arrays = [arrays[0], _pinned(arrays[1], G.S64)]
-    return np.array(node.operator.numpy(*arrays, **_pinned_attributes(node)), object)
-
-
-def _keeping(ufunc: np.ufunc) -> Callable[[Array, int], Any]:
-    return lambda array, axis: ufunc.reduce(array, axis, keepdims=True)
-
-
-def _pinned_attributes(node: G.Node) -> dict[str, Any]:
-    return {name: with_sizes(value, _Pins()) for name, value in node.attrs.items()}
-
-
-def _pinned(array: Array, dtype: np.dtype[Any]) -> Array:
-    """Without symbols, to whose values the plan is then tied. Integers wrap around."""
-    if array.dtype != object:
-        return array
-    wrapped = [int(each) % 2**64 for each in array.flat]
-    return np.array(wrapped, np.uint64).astype(dtype).reshape(array.shape)
-
-
-class _Pins(dict[str, int]):
-    """Every symbol's value. To ask for one ties the plan to it."""
-
-    def __contains__(self, name: object) -> bool:
-        return True
-
-    def __missing__(self, name: str) -> int:
-        return int(sizes.symbol(name))
