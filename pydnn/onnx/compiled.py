@@ -1,5 +1,6 @@
 """Operations that run as one native program, and the choice of a plan for each call."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -7,6 +8,7 @@ import numpy as np
 
 import pydnn.graph as G
 from pydnn.core.dtypes import Array
+from pydnn.core.errors import InvalidArguments
 from pydnn.core.sizes import Dim, symbol
 from pydnn.graph.lower import Engine, Runner, Timing
 from pydnn.graph.onnx import Body, Interrupted, parameter, read
@@ -117,7 +119,7 @@ class Compiled:
     def _runner(self, arrays: Sequence[Array]) -> tuple[_Calls, Runner, Sequence[_Input]]:
         calls = self._calls
         while True:
-            key, sizes = self._key(arrays, calls.deciding)
+            key, sizes = _key(arrays, calls.deciding, self._symbols)
             try:
                 return calls, self._engine.runner(sizes, key), key
             except Interrupted as interruption:
@@ -125,31 +127,37 @@ class Compiled:
                     raise
                 more = tuple(map(self.body.inputs.index, interruption.inputs))
                 calls = self._calls = _Calls(calls.deciding + more, {})
-
-    def _key(
-        self, arrays: Sequence[Array], deciding: Sequence[int]
-    ) -> tuple[tuple[_Input, ...], dict[str, int]]:
-        numbers: dict[Hashable, int] = {}
-        for index, x in enumerate(arrays):
-            if index not in deciding:
-                numbers |= {(index, "axis", axis): size for axis, size in enumerate(x.shape)}
-            elif x.dtype.kind == "i" and x.size <= _MOST_FREE_VALUES:
-                numbers |= {(index, "value", i): n for i, n in enumerate(x.ravel().tolist())}
-        dims, sizes = self._symbols.of(numbers)
-
-        def assumed(index: int, x: Array) -> _Input:
-            if index not in deciding:
-                return _Input(tuple(dims[index, "axis", axis] for axis in range(x.ndim)), x.dtype)
-            if (index, "value", 0) not in dims:
-                return _Input(x.shape, x.dtype, x.tobytes())
-            return _Input(x.shape, x.dtype, tuple(dims[index, "value", i] for i in range(x.size)))
-
-        return tuple(assumed(index, x) for index, x in enumerate(arrays)), sizes
+            except InvalidArguments:
+                if sizes:  # the same complaint, in numbers
+                    with contextlib.suppress(Interrupted):
+                        self._graph(_key(arrays, calls.deciding, Symbols())[0])
+                raise
 
     def _graph(self, key: Sequence[_Input]) -> G.Graph:
         inputs = {name: x.node(name) for name, x in zip(self.body.inputs, key, strict=True)}
         graph, self._dtypes[tuple(x.dtype for x in key)] = read(self.body, inputs)
         return graph
+
+
+def _key(
+    arrays: Sequence[Array], deciding: Sequence[int], symbols: Symbols
+) -> tuple[tuple[_Input, ...], dict[str, int]]:
+    numbers: dict[Hashable, int] = {}
+    for index, x in enumerate(arrays):
+        if index not in deciding:
+            numbers |= {(index, "axis", axis): size for axis, size in enumerate(x.shape)}
+        elif x.dtype.kind == "i" and x.size <= _MOST_FREE_VALUES:
+            numbers |= {(index, "value", i): n for i, n in enumerate(x.ravel().tolist())}
+    dims, sizes = symbols.of(numbers)
+
+    def assumed(index: int, x: Array) -> _Input:
+        if index not in deciding:
+            return _Input(tuple(dims[index, "axis", axis] for axis in range(x.ndim)), x.dtype)
+        if (index, "value", 0) not in dims:
+            return _Input(x.shape, x.dtype, x.tobytes())
+        return _Input(x.shape, x.dtype, tuple(dims[index, "value", i] for i in range(x.size)))
+
+    return tuple(assumed(index, x) for index, x in enumerate(arrays)), sizes
 
 
 def _arrays(values: Values) -> list[Array]:

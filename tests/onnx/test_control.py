@@ -47,10 +47,9 @@ def test_a_loop_without_a_condition_runs_its_count(load):
 
 @pytest.mark.parametrize("collects", [False, True])
 def test_a_loop_ends_when_its_data_says_so(collects):
-    more = ", float[?,3] trail" * collects
-    text = f"""(float[3] x) => (float[3] last{more}) {{
-        last, trail = Loop("", yes, x) <body = step (int64 t, bool go, float[3] old)
-                                             => (bool again, float[3] new, float[3] out) {{
+    text = f"""(float[3] x) => (float[3] last{", float[?,3] trail" * collects}) {{
+        last{", trail" * collects} = Loop("", yes, x) <body = step (int64 t, bool go, float[3] old)
+                => (bool again, float[3] new{", float[3] out" * collects}) {{
             new = Add(old, old)
             out = Neg(new)
             size = ReduceL1<keepdims=0>(new)
@@ -77,8 +76,10 @@ def test_a_loop_whose_state_grows():
 
 def test_loops_in_loops_read_each_others_values():
     text = """(float[3] x) => (float[3] y) {
-        y = Loop(count, "", x) <body = outer (int64 i, bool go, float[3] a) => (bool go, float[3] b) {
-            b = Loop(i, "", a) <body = inner (int64 j, bool on, float[3] c) => (bool on, float[3] d) {
+        y = Loop(count, "", x) <body = outer (int64 i, bool go, float[3] a)
+                                     => (bool go, float[3] b) {
+            b = Loop(i, "", a) <body = inner (int64 j, bool on, float[3] c)
+                                     => (bool on, float[3] d) {
                 both = Mul(i, j)
                 real = Cast<to=1>(both)
                 sum = Sum(c, a, x, real)
@@ -122,8 +123,8 @@ def test_an_if_on_an_input_chooses_at_each_call():
     assert_agrees(model, *({"x": normal(7, 2, 3), "rate": np.array(rate)} for rate in rates))
 
 
-@pytest.mark.parametrize(("other", "steps"), [("Neg(x)", []), ("Concat<axis=0>(x, x)", ["If"])])
-def test_an_if_on_computed_data(other, steps):
+@pytest.mark.parametrize("other", ["Neg(x)", "Concat<axis=0>(x, x)"])
+def test_an_if_on_computed_data(other):
     text = f"""(float[N,3] x) => (float[?,3] z) {{
         total = ReduceSum<keepdims=0>(x)
         is_positive = Greater(total, zero)
@@ -133,7 +134,7 @@ def test_an_if_on_computed_data(other, steps):
     }}"""
     calls = [{"x": sign * abs(normal(2, 3))} for sign in (1, -1)]
     session = assert_agrees(parsed(text, zero=np.float32(0), W=normal(3, 3)), *calls)
-    assert numpy_steps(session, calls[0]) == steps
+    assert not numpy_steps(session, calls[0])
 
 
 def test_a_branch_that_is_not_taken_may_be_wrong():

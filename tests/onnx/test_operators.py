@@ -95,9 +95,9 @@ def test_each_opsets_spelling_at_several_lengths(call, opset, stored):
 
 
 def test_a_short_time_fourier_transform_at_several_lengths():
-    window = np.hanning(320).astype("f")
+    window = np.hanning(256).astype("f")
     model, feeds = single("STFT(x, hop, window)", normal(2, 700, 1), hop=100, window=window)
-    assert_agrees(model, feeds, {"x": normal(2, 320, 1)})
+    assert_agrees(model, feeds, {"x": normal(2, 256, 1)})
 
 
 @pytest.mark.parametrize("length", [6, 131, 512, 1031])

@@ -16,7 +16,8 @@ Session = support.InferenceSession
 
 @pytest.fixture
 def model():
-    text = """(float[T,N,3] x, float[1,N,4] h, float[2] gain) => (float[T,1,N,2] y, float[1,?,4] hn) {
+    text = """(float[T,N,3] x, float[1,N,4] h, float[2] gain)
+           => (float[T,1,N,2] y, float[1,?,4] hn) {
         [gru] steps, hn = GRU<hidden_size=4>(x, W, R, B, "", h)
         scaled = Mul(head, gain)
         [head] y = MatMul(steps, scaled)
@@ -79,7 +80,8 @@ def test_inputs_may_lie_anywhere_in_memory(model):
 
 @pytest.mark.parametrize("load", [Session, support.backend])
 def test_outputs_share_memory_with_nothing(load):
-    text = """(float[T] x) => (float[1] last, float[T] same, float[T] x, float[1] last, float[2] w) {
+    text = """(float[T] x)
+           => (float[1] last, float[T] same, float[T] x, float[1] last, float[2] w) {
         last = Slice(x, start, end)
         same = Identity(x)
     }"""
@@ -105,7 +107,7 @@ def test_many_threads_share_a_new_session(model):
         ("n = Shape<end=1>(x) half = Div(n, two)", {"two": [2]}),
         ("half = Div(count, two)", {"two": [2]}),
         (
-            "n = Shape<end=1>(x) a = Cast<to=1>(n) b = Div(a, three) c = Ceil(b) half = Cast<to=7>(c)",
+            "n = Size(x) a = Cast<to=1>(n) b = Div(a, three) c = Ceil(b) half = Cast<to=7>(c)",
             {"three": np.float32([3])},
         ),
     ],

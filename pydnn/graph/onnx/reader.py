@@ -13,6 +13,7 @@ import pydnn.graph as G
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Error, InvalidArguments, Unimplemented
 from pydnn.core.sizes import example
+from pydnn.graph.graph import in_order
 from pydnn.graph.onnx.known import DependsOnData, deciding, remembering
 from pydnn.graph.onnx.model import Body, Operation, blaming
 from pydnn.graph.onnx.table import OPERATORS, attributes_of, definition, lack
@@ -83,7 +84,10 @@ class Scope:
             for name, result in zip(op.outputs, results, strict=False):
                 self.values[name] = result
                 if isinstance(result, G.Node):
-                    self.labels.setdefault(widened(result), op.label)
+                    made = in_order([result], self.labels)
+                    self.labels.update(
+                        {x: op.label for x in made if x.inputs and x not in self.labels}
+                    )
                     if math.prod(example(n) or 1 for n in result.shape) > _MOST_ELEMENTS:
                         raise InvalidArguments(f"its result {result.type} is too large")
 

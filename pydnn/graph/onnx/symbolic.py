@@ -32,7 +32,7 @@ class _Inexact(Exception):
 @dataclass(frozen=True)
 class _Ratio:
     """A float that was computed from sizes. Exporters write ⌈T / 3⌉ so. Only steps are taken after
-    which f32 has the same whole part: exact ones, one division, and adding whole numbers to that."""
+    which f32 has the same whole part: exact ones, one division, and then adding whole numbers."""
 
     above: Dim
     below: int = 1
