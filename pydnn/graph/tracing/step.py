@@ -96,7 +96,8 @@ def _results(
         try:
             results[name] = _result(name, recorder.value(result), states.get(name))
         except InvalidArguments as error:
-            is_made = isinstance(result, TracedArray) and not result.variable.is_argument
+            is_given = any(result is each for each in arguments.values())
+            is_made = isinstance(result, TracedArray) and not is_given
             cause = error.cause if isinstance(error, Refusal) else str(error)
             raise Refusal(cause, result.place if is_made else start) from None
     return results

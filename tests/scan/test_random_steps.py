@@ -1,0 +1,14 @@
+"""Both passes of random steps, on generated code, against the plain loop in f64."""
+
+import pytest
+
+from pydnn.codegen.isa import current_isa
+from pydnn.testing import check_scan
+from tests.support.random_steps import random_desc
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_step(seed):
+    desc = random_desc(seed, current_isa().lanes)
+    report = check_scan(desc, seed)
+    assert report, f"{desc}\n{report}"
