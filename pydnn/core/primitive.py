@@ -111,7 +111,7 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
         self._signature = slots
 
     def _at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
-        """From a descriptor in symbols to one that can `create`. All such share their plans."""
+        """This, whose signature has symbols, at other sizes. All such have their plans in common."""
         sized, implementation = object.__new__(type(self)), self._implementation.at(problem, sizes)
         signature = self._signature.at(*sizes)
         vars(sized).update(vars(self), _implementation=implementation, _signature=signature)

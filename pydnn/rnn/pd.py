@@ -26,7 +26,7 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
     _optional_tensors = OPTIONAL_TENSORS
 
     def __init__(self, problem: RnnProblem, impl: str | None) -> None:
-        self._problem, chosen = problem, choose(_IMPLEMENTATIONS, problem, impl)
+        chosen = choose(_IMPLEMENTATIONS, problem, impl)
         if not problem.desc._is_dense:
             super().__init__(chosen, problem.slots())
             return
@@ -34,7 +34,12 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
         super().__init__(chosen, signature.at(*problem.desc.sizes[:2]))
 
     def _resized(self, T: int, MB: int) -> "RnnPrimitiveDesc":
-        return RnnPrimitiveDesc(self._problem.resized(T, MB), self._implementation.family)
+        """For dense tensors only."""
+        return self._at(self._problem.resized(T, MB), (T, MB))
+
+    @property
+    def _problem(self) -> RnnProblem:
+        return self._implementation.problem
 
     @property
     def desc(self) -> RnnDesc:

@@ -22,7 +22,6 @@ from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Unimplemented
-from pydnn.core.lazy import lazy
 from pydnn.core.memory import MemoryDesc, addresses_of
 from pydnn.core.primitive import Executor, Implementation, Problem
 from pydnn.core.signature import Slot, Tensors
@@ -46,7 +45,7 @@ class TensorPlans:
     ) -> None:
         self._slots, self._symbols = slots, symbols = list(slots), tuple(symbols)
         self.names = tuple(slot.name for slot in slots)
-        self._varies = [any(isinstance(size, Size) for size in slot.md.dims) for slot in slots]
+        self._varies = [_varies(slot) for slot in slots]
         self._is_fixed = [not varies for varies in self._varies]
         strides = {slot.name: _stride_names(slot) for slot in compress(slots, self._varies)}
         fixed = list(compress(slots, self._is_fixed))
@@ -121,6 +120,7 @@ class JitImplementation(Implementation[Problem]):
     family = "jit"
     symbols: ClassVar[tuple[str, ...]] = ()
     """Those that the problem may have in place of sizes, before `at` gives their values."""
+    _plans: TensorPlans | None = None
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -145,26 +145,25 @@ class JitImplementation(Implementation[Problem]):
         raise NotImplementedError
 
     def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
-        """With the values of their symbols. Override this in place of `program` to share plans
-        among problems that were made apart."""
-        return self._plans if self.sizes else TensorPlans(self.slots(), self.program), self.sizes
+        """With the values of their symbols. Override this in place of `program`, for problems that
+        are made apart and yet have their plans in common."""
+        slots = list(self.slots())
+        # Of a copy: a cycle would keep the weights until the next collection.
+        program, symbols = copy.copy(self).program, self.symbols if any(map(_varies, slots)) else ()
+        return TensorPlans(slots, program, symbols), ()
 
     def at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
-        plans, sized = self._plans, super().at(problem, sizes)
-        vars(sized)["_plans"] = plans
-        return sized
-
-    @lazy
-    def _plans(self) -> TensorPlans:
-        # Of a copy: a cycle would keep the weights until the next collection.
-        return TensorPlans(self.slots(), copy.copy(self).program, self.symbols)
+        self._plans = self._plans or self.plans()[0]
+        return super().at(problem, sizes)
 
     def scratchpad_size(self) -> int:
         """In 4-byte elements, for packed weights and the present number of threads."""
-        plans, sizes = self.plans()
+        plans, sizes = (self._plans, self.sizes) if self._plans else self.plans()
         return ceil_div(plans.find(sizes, plans.usual_strides(sizes, self.layout)).scratch_size, 4)
 
     def create(self) -> NativeExecutor:
+        if self._plans:  # made by `at`, for a call that comes at once with strides of its own
+            return NativeExecutor(self._plans, self.sizes)
         plans, sizes = self.plans()
         executor = NativeExecutor(plans, sizes)
         executor.program(plans.usual_strides(sizes, self.layout))
@@ -181,6 +180,10 @@ def run_once(program: Builder, inputs: Mapping[str, Array], outputs: Mapping[str
 def byte_strides(md: MemoryDesc) -> tuple[int, ...]:
     size = md.dtype.size
     return tuple([step * size for step in md.strides])
+
+
+def _varies(slot: Slot) -> bool:
+    return any(isinstance(size, Size) for size in slot.md.dims)
 
 
 def _stride_names(slot: Slot) -> list[str]:

@@ -52,8 +52,10 @@ def steps_class(steps: Dim) -> Extent:
 
 def rows_class(rows: Dim) -> Extent:
     """From just above a power of two to the next."""
+    if rows < 1:  # apart from one row, whose kernel does not count them
+        return Extent(1, 0)
     if isinstance(rows, int):
-        return Extent(max(rows, 1), max(rows, 1))
+        return Extent(rows, rows)
     most = 1
     while rows > most:
         most *= 2
