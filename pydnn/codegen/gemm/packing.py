@@ -46,15 +46,16 @@ from pydnn.codegen.isa import Isa
 from pydnn.core.arithmetic import ceil_div, round_up
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import CACHE_LINE
+from pydnn.core.sizes import Dim
 
 
 class Source(NamedTuple):
     """A plain matrix. Strides count bytes, and may be anything."""
 
     address: Address
-    depth_stride: int
-    unit_stride: int
-    gate_stride: int = 0
+    depth_stride: Dim
+    unit_stride: Dim
+    gate_stride: Dim = 0
 
 
 @dataclass(frozen=True)

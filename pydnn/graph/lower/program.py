@@ -25,6 +25,7 @@ from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, Size, symbol, symbols_in
 from pydnn.graph.evaluation import value_of
 from pydnn.graph.graph import Graph, replaced
+from pydnn.graph.lower import scans
 from pydnn.graph.lower.arena import allocated
 from pydnn.graph.lower.buffers import Locate, View, resident
 from pydnn.graph.lower.chains import chained
@@ -36,8 +37,6 @@ from pydnn.graph.lower.selection import selected
 from pydnn.graph.lower.steps import Chain, Group, Nest, Opaque, Step
 from pydnn.graph.node import Node, Type, parameter
 from pydnn.graph.passes import prepared
-
-_UNKNOWN_CYCLES = 1 << 40
 
 
 class Stage(NamedTuple):
@@ -63,7 +62,7 @@ def steps_of(
     given = {tensor: View.of(tensor) for tensor in (*inputs, *outputs)}
     views = ([given[tensor] for tensor in tensors] for tensors in (inputs, outputs))
     steps = fused(selected(graph, *views, functools.partial(_opaque, context)), context.isa)
-    return chained(steps, context.isa, context.planning.threads)
+    return chained(scans.paired(steps, context), context.isa, context.planning.threads)
 
 
 def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
@@ -81,7 +80,7 @@ def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
 
     def stage(step: Step) -> Stage:
         if isinstance(step, Opaque):
-            return Stage(step, step.program(locate), _UNKNOWN_CYCLES)
+            return Stage(step, step.program(locate), step.cycles)
         if isinstance(step, Nest) and step.is_product:
             nodes = parallel(product_tasks(step, context, locate))
             return Stage(step, nodes, product_cycles(step, context))
@@ -107,6 +106,9 @@ def lowered(
 def _opaque(
     context: Context, node: Node, operands: Sequence[View], results: Sequence[View]
 ) -> Opaque:
+    if scans.is_native(node):
+        return scans.scan_step(context, node, operands, results)
+
     def tensors(locate: Locate, views: Sequence[View], types: Sequence[Type]) -> list[Tensor]:
         pairs = zip(views, types, strict=True)
         return [Tensor(locate(view), view.strides, *type) for view, type in pairs]

@@ -205,6 +205,8 @@ class Opaque:
     program: Callable[[Locate], Sequence[runtime.Node]]
     nodes: tuple[Node, ...]
     is_native: bool = True
+    cycles: Dim = 1 << 40
+    """If it is not known, enough to wake every thread."""
 
 
 Step: TypeAlias = Nest | Group | Opaque

@@ -31,7 +31,7 @@ from pydnn.graph.recurrence.loops import filled_with_zeros
 from pydnn.graph.recurrence.memory import Scan
 from pydnn.graph.recurrence.operands import forms_of, tensor_for
 from pydnn.graph.recurrence.operators import column_sums, rounded
-from pydnn.graph.recurrence.program import Scans
+from pydnn.graph.recurrence.program import Scans, serial_cycles
 from pydnn.graph.recurrence.schedule import Numerics, Schedule, schedule
 from pydnn.graph.recurrence.weights import PanelLayout
 
@@ -52,5 +52,6 @@ __all__ = [
     "listing",
     "rounded",
     "schedule",
+    "serial_cycles",
     "tensor_for",
 ]

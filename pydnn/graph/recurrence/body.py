@@ -84,7 +84,7 @@ class Body(NamedTuple):
 
     @property
     def ports(self) -> list[Port]:
-        return [each.port for each in (*self.loads, *self.puts)]
+        return [load.port for load in self.loads] + [put.port for put in self.puts]
 
 
 class Columns:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pydnn.codegen import gemm
-from pydnn.codegen.compile import Call
+from pydnn.codegen.compile import Call, Kernel
 from pydnn.codegen.dsl import F32_FORMAT, NOWHERE, Address
 from pydnn.codegen.gemm import PANEL, tile_rows
 from pydnn.codegen.runtime import Node as ProgramNode
@@ -44,7 +44,13 @@ class Calls:
             sharing_of(schedule),
             work_of(schedule).grain(self.isa.geometry),
         )
+        self.spared = list[Kernel]()
+        """The kernels of the copies that these sizes can do without."""
         self._spared = {stage for stage in schedule.ahead if self._spares(stage)}
+
+    def alone(self, stages: Sequence[Stage]) -> list[ProgramNode]:
+        """The calls for work on weights, which is never divided."""
+        return [call for stage in stages for call in self.of(stage, 0, "step", 0)]
 
     def columns(self, count: int, part: int) -> range:
         """A part's own, of so many. They may be none."""
@@ -148,7 +154,7 @@ class Calls:
         lefts = [place.view.plus(place.offset) for place in places]
         offsets = NOWHERE
         if len(lefts) > 1:
-            starts = [left.address.offset for left in lefts]  # type: ignore[union-attr]
+            starts = [int(place.address.offset) for place in places]
             offsets = self.planning.constant(np.array(starts, np.int64) - starts[0])
         right: gemm.Product = panels.product(at, offsets)
         is_host = len(lefts) == 1 and gemm.takes_riders(panels.precision)
@@ -176,5 +182,6 @@ class Calls:
             return False
         if most_rows * chunk > 1 and view.pitch % _ALIASING_PITCH < 1:
             return False
+        self.spared.append(loop_nest(self.isa, self.bound(stage).body))
         memory.instead[to] = source._replace(view=view, offset=0)
         return True

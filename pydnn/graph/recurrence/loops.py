@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from pydnn.codegen.compile import Call
 from pydnn.codegen.dsl import F32, Type
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.runtime import Node as ProgramNode
 from pydnn.codegen.runtime import Tensor, parallel, useful_threads
 from pydnn.core.arithmetic import Interval, divide
 from pydnn.core.sizes import Dim
-from pydnn.graph.node import Node, apply, constant, full, parameter
+from pydnn.graph.node import Node, apply, constant, full, parameter, volume
 from pydnn.graph.recurrence.body import Body, Load, Port, Put
 from pydnn.graph.recurrence.equations import base_of, has_rows
 from pydnn.graph.recurrence.kernels import loop_nest
@@ -120,48 +121,32 @@ def _merged(shape: Sequence[Dim], strides: Sequence[Sequence[Dim]]) -> list[tupl
 
 
 def filled_with_zeros(isa: Isa, to: Tensor, threads: int, **numbers: float) -> list[ProgramNode]:
-    return _over_tensors(isa, threads, to, (), None, numbers)
+    """8-bit codes need `data_scale` and `data_shift`."""
+    return parallel([[_over(isa, some, to, None, numbers)] for some in _divided(isa, to, threads)])
 
 
 def added_up(isa: Isa, to: Tensor, terms: Sequence[Tensor], threads: int) -> list[ProgramNode]:
     """Add each of the terms to `to`."""
-    return _over_tensors(isa, threads, to, terms, "add", {})
+    parts = _divided(isa, to, threads)
+    return parallel([[_over(isa, some, to, term, {}) for term in terms] for some in parts])
 
 
-def _over_tensors(
-    isa: Isa,
-    threads: int,
-    to: Tensor,
-    terms: Sequence[Tensor],
-    combine: str | None,
-    numbers: dict[str, float],
-) -> list[ProgramNode]:
-    """Three axes always, so that one kernel serves every shape, and threads divide the first."""
-    storage, tasks = storage_of(to), []
-    parts = useful_threads(parameter("", to.dims).size // isa.lanes, threads)
-    for some in divide(to.dims[0] if to.dims else 1, parts):
-        calls = list[ProgramNode]()
-        for term in terms or [None]:  # type: ignore[list-item]
-            tensors = [each for each in (term, to) if each]
-            calls.append(_call_over(isa, tensors, some, storage, combine, numbers))
-        tasks.append(calls)
-    return parallel(tasks)
+def _divided(isa: Isa, tensor: Tensor, threads: int) -> list[Interval]:
+    """The first axis."""
+    parts = useful_threads(volume(tensor.dims) // isa.lanes, threads)
+    return divide(tensor.dims[0] if tensor.dims else 1, parts)
 
 
-def _call_over(
-    isa: Isa,
-    tensors: Sequence[Tensor],
-    some: Interval,
-    storage: Any,
-    combine: str | None,
-    numbers: dict[str, float],
-) -> ProgramNode:
-    shape = (some.size, *tensors[-1].dims[1:]) if tensors[-1].dims else ()
-    nodes = [parameter(f"{index}", shape) for index in range(len(tensors))]
-    places = {
-        x: Place(tensor.at(some.start), "none", storage, 0, tensor.strides)
-        for x, tensor in zip(nodes, tensors, strict=True)
-    }
-    store = Store(nodes[-1], nodes[0] if combine else full(shape, 0), combine)
-    body, arguments, width = bound(Loop(shape, (store,)), lambda x: (places[x], None))
+def _over(
+    isa: Isa, some: Interval, to: Tensor, term: Tensor | None, numbers: dict[str, float]
+) -> Call:
+    shape = (some.size, *to.dims[1:]) if to.dims else ()
+    target, source = parameter("to", shape), parameter("term", shape)
+
+    def find(x: Node) -> tuple[Place, None]:
+        tensor = term if term and x is source else to
+        return Place(tensor.at(some.start), "none", storage_of(to), 0, tensor.strides), None
+
+    store = Store(target, source, "add") if term else Store(target, full(shape, 0))
+    body, arguments, width = bound(Loop(shape, (store,)), find)
     return loop_nest(isa, body)(arguments, numbers, rows=Rows(), columns=(0, width))

@@ -66,6 +66,11 @@ class Place(NamedTuple):
     is_padded: bool = False
     is_far: bool = False
 
+    @property
+    def address(self) -> Address:
+        """Of the first element, at the first row and step."""
+        return (self.view.address if isinstance(self.view, View) else self.view).plus(self.offset)
+
 
 def storage_of(tensor: Tensor | Node) -> Format | Type:
     if tensor.dtype == BOOL:

@@ -31,7 +31,7 @@ def outer_tasks(calls: Calls) -> list[Task]:
     tasks = [
         Task(
             functools.partial(_transposition, calls, x),
-            [Access(x, width_of(x), False), Access((x, "transposed"), None, True)],
+            [Access(x, width_of(x), False), Access(transposed(x), None, True)],
         )
         for x in lefts
     ]
@@ -39,7 +39,7 @@ def outer_tasks(calls: Calls) -> list[Task]:
         packing = functools.partial(_packing, calls, right)
         tasks.append(Task(packing, [Access(right, width_of(right), False)]))
         for outer in outers:
-            accesses = [Access((outer.left, "transposed"), None, False), _access(outer)]
+            accesses = [Access(transposed(outer.left), None, False), _access(outer)]
             tasks.append(Task(functools.partial(_product, calls, outer), accesses))
     return tasks
 

@@ -137,11 +137,11 @@ def wraps(schedule: Schedule) -> bool:
         return False
     first, last = ([a for stage in runs[n] for a in sharing.accesses(stage)] for n in (0, -1))
     lifetimes = {x: buffer.lifetime for x, buffer in schedule.buffers.items()}
-    if any(a.writes and lifetimes.get(a.memory) in ("chunk", "total") for a in last):  # type: ignore[call-overload]
+    if any(a.writes and lifetimes.get(a.memory) in ("chunk", "total") for a in last):
         return False
-    last = [a._replace(memory=schedule.olds.get(a.memory, a.memory)) for a in last]  # type: ignore[call-overload]
-    first = [a._replace(memory=schedule.olds.get(a.memory, a.memory)) for a in first]  # type: ignore[call-overload]
-    return not clash((a for a in last if lifetimes.get(a.memory) != "chunk"), first)  # type: ignore[call-overload]
+    last = [a._replace(memory=schedule.olds.get(a.memory, a.memory)) for a in last]
+    first = [a._replace(memory=schedule.olds.get(a.memory, a.memory)) for a in first]
+    return not clash((a for a in last if lifetimes.get(a.memory) != "chunk"), first)
 
 
 def _cost(loop: Loop) -> tuple[float, int, bool]:

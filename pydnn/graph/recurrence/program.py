@@ -1,9 +1,8 @@
 """The nodes of a program for some scans over one batch."""
 
-import functools
 from collections.abc import Hashable, Sequence
 
-from pydnn.codegen.dsl import NOWHERE, Address
+from pydnn.codegen.dsl import F32, Address
 from pydnn.codegen.isa import Isa, l2_bytes
 from pydnn.codegen.runtime import (
     Node,
@@ -17,9 +16,9 @@ from pydnn.codegen.runtime import (
 )
 from pydnn.core.arithmetic import ceil_div, divide
 from pydnn.core.sizes import Dim
+from pydnn.graph.node import Node as Value
 from pydnn.graph.recurrence.calls import Calls
 from pydnn.graph.recurrence.equations import name_of
-from pydnn.graph.recurrence.kernels import loop_nest
 from pydnn.graph.recurrence.loops import added_up, filled_with_zeros
 from pydnn.graph.recurrence.memory import Allocate, Memory, Place, Room, Scan, Weights, storage_of
 from pydnn.graph.recurrence.partition import (
@@ -34,10 +33,21 @@ from pydnn.graph.recurrence.partition import (
     work_of,
 )
 from pydnn.graph.recurrence.rows import Rows
+from pydnn.graph.recurrence.schedule import Schedule
 from pydnn.graph.recurrence.sharing import sharing_of
-from pydnn.graph.recurrence.stages import Loop, Stage
 from pydnn.graph.recurrence.timeline import Timeline
 from pydnn.graph.recurrence.weights import packing_nodes
+
+
+def serial_cycles(schedule: Schedule, isa: Isa, steps: Dim, rows: Dim) -> Dim:
+    """About what a scan takes on one thread."""
+    job = _job(schedule, isa, steps, rows, layers=1)
+    return ceil_div(int(cycles(job, Partition())), job.steps * job.batch) * steps * rows
+
+
+def _job(schedule: Schedule, isa: Isa, steps: Dim, rows: Dim, layers: int) -> Job:
+    sizes = steps_class(steps).typical, rows_class(rows).typical
+    return Job(work_of(schedule), *sizes, layers, isa.geometry, l2_bytes())
 
 
 class Scans:
@@ -58,166 +68,164 @@ class Scans:
         *,
         is_eager: bool = False,
     ) -> None:
-        self._planning, self._isa, self._lengths, self._is_eager = planning, isa, lengths, is_eager
-        self._steps_class, self._rows_class = steps_class(steps), rows_class(rows)
-        is_one = self._steps_class.most == 1 and steps >= 1
-        self._steps, self._rows = 1 if is_one else steps, rows
-        self._scratch = dict[Hashable, Address]()
-        self._tables = dict[int, list[Address]]()
+        self.planning, self.isa, self.lengths, self.is_eager = planning, isa, lengths, is_eager
+        self.steps, self.rows = 1 if steps_class(steps).most == 1 and steps >= 1 else steps, rows
         self.cycles: Dim = 0
         """About what all that has been lowered takes on one thread."""
+        self._scratch = dict[Hashable, Address]()
+        self._tables = dict[int, list[Address]]()
 
     def nodes(self, *chains: Sequence[Scan]) -> list[Node]:
         """Chains are independent of each other, and alike but for their tensors. In a chain, a scan
         may read what the same rows of an earlier one wrote. It may not write what it reads itself,
         other than its last states over its first."""
-        schedule = chains[0][0].schedule
-        if schedule.is_backward and len(chains[0]) > 1:
+        schedule, layers = chains[0][0].schedule, len(chains[0])
+        if schedule.is_backward and layers > 1:  # teams add up their gradients after each
             scans = zip(*chains, strict=True)
             return [node for layer in scans for node in self.nodes(*([scan] for scan in layer))]
-        work, sizes = work_of(schedule), (self._steps_class.typical, self._rows_class.typical)
-        job = Job(work, *sizes, len(chains[0]), self._isa.geometry, l2_bytes())
-        may_go_single = self._lengths is None and all(
-            work_of(scan.schedule).may_go_single for scan in chains[0]
+        job = _job(schedule, self.isa, self.steps, self.rows, layers)
+        may_go_single = (
+            self.lengths is None
+            and job.batch == rows_class(self.rows).most
+            and all(work_of(scan.schedule).may_go_single for scan in chains[0])
         )
-        is_exact = self._rows_class.typical == self._rows_class.most
-        way = partition(job, len(chains), self._planning.threads, may_go_single and is_exact)
-        each = ceil_div(int(cycles(job, Partition())) * len(chains), job.steps * job.batch)
-        self.cycles += each * self._steps * self._rows
+        way = partition(job, len(chains), self.planning.threads, may_go_single)
+        self.cycles += (
+            serial_cycles(schedule, self.isa, self.steps, self.rows) * layers * len(chains)
+        )
         nodes = [node for chain in chains for scan in chain for node in self._padding(scan, way)]
         for first in range(0, len(chains), way.chains):
-            nodes += self._side_by_side(chains[first : first + way.chains], job, way)
+            nodes += _Teams(self, job, way).nodes(chains[first : first + way.chains])
         return nodes
 
-    def _allocator(self, *scope: Hashable) -> Allocate:
+    def allocator(self, *scope: Hashable) -> Allocate:
         def allocate(key: Hashable, size: int) -> Address:
             if (scope, key, size) not in self._scratch:
-                self._scratch[scope, key, size] = self._planning.scratch(size)
+                self._scratch[scope, key, size] = self.planning.scratch(size)
             return self._scratch[scope, key, size]
 
         return allocate
 
-    def _padding(self, scan: Scan, way: Partition) -> list[Node]:
-        """Zeros in the results, for the steps that a row does not take."""
-        nodes, numerics = list[Node](), scan.schedule.numerics
-        for x in scan.schedule.results if self._lengths else ():
-            if (name := name_of(x)) not in (*scan.by_step, *scan.adds_to):
-                to = scan.tensors[name]
-                assert isinstance(to, Tensor)
-                numbers = {"data_scale": numerics.data_scale, "data_shift": numerics.data_shift}
-                nodes += filled_with_zeros(self._isa, to, way.threads, **numbers)
-        return nodes
-
-    def _side_by_side(
-        self, chains: Sequence[Sequence[Scan]], job: Job, way: Partition
-    ) -> list[Node]:
-        planning, isa, most = self._planning, self._isa, self._rows_class.most or 1
-        turns = groups_per_team(most, way.teams)
-        rows = ceil_div(most, way.teams * turns)
-        chunk = chunk_steps(job, way, ceil_div(job.batch, way.teams * turns))
-        longest = 1 << ((self._steps_class.most or chunk + 1) - 1).bit_length()
-        preparation, groups = self._groups(way.teams * turns)
-        chunk, is_long = min(chunk, max(longest, 1)), longest > chunk > 1
-
-        def calls(scan: Scan, weights: Weights, team: Hashable, group: int, parts: int) -> Calls:
-            schedule = scan.schedule
-            is_sliced = sharing_of(schedule).is_plain_ahead and not way.is_single_row
-            is_early = way.is_fed or (is_long and is_sliced and not schedule.is_backward)
-            room = Room(rows, chunk, 1 + (is_early and bool(schedule.ahead)))
-            memory = Memory(scan, weights, isa, self._allocator("team", team), room, *groups[group])
-            return Calls(memory, planning, parts)
-
-        packings, before, after, lists, gathering = [], list[Node](), list[Node](), [], list[Node]()
-        for index, chain in enumerate(chains):
-            layers = [
-                (scan, Weights(scan, planning, isa, self._allocator("weights", index, layer)))
-                for layer, scan in enumerate(chain)
-            ]
-            for scan, weights in layers:
-                packings += weights.packings
-                is_exact = scan.schedule.numerics.precision.sums.is_float
-                once = _serial(calls(scan, weights, (index, 0), 0, 1), scan.schedule.once)
-                (before if is_exact else after).extend(once)  # 8-bit biases need the column sums
-            owns = [self._own_gradients(chain[0], (index, team)) for team in range(1, way.teams)]
-            for team in range(way.teams):
-                nodes, own = list[Node](), owns[team - 1] if team else {}
-                for group in range(team * turns, (team + 1) * turns):
-                    for layer in layers:
-                        its = calls(*layer, (index, team), group, way.parts)
-                        its.memory.instead |= {x: _place(tensor) for x, tensor in own.items()}
-                        nodes += self._of_group(its, way, list(own.values()) * (group % turns == 0))
-                lists.append(nodes)
-            for x in chain[0].schedule.sums if owns else ():
-                to, terms = layers[0][1].tensor(x), [own[x] for own in owns]
-                gathering += added_up(isa, to, terms, way.threads)
-        packing = packing_nodes(isa, packings, planning.threads) if packings else []
-        return [*preparation, *before, *packing, *after, *side_by_side(lists), *gathering]
-
-    def _groups(self, count: int) -> tuple[list[Node], list[tuple[Rows, Dim]]]:
-        """What makes them ready, and each with its first row."""
-        steps, rows = self._steps, self._rows
-        if self._lengths is None:
-            return [], [
-                (Rows(some.size, steps, NOWHERE), some.start) for some in divide(rows, count)
-            ]
-        nodes = list[Node]()
+    def groups(self, count: int) -> tuple[list[Node], list[tuple[Rows, Dim]]]:
+        """What makes so many groups of rows ready, and each with its first row."""
+        steps, rows, nodes = self.steps, self.rows, list[Node]()
+        if self.lengths is None:
+            return [], [(Rows(some.size, steps), some.start) for some in divide(rows, count)]
         if count not in self._tables:
-            call, self._tables[count] = ragged_tables(self._planning, self._lengths, steps, count)
+            call, self._tables[count] = ragged_tables(self.planning, self.lengths, steps, count)
             nodes.append(call)
         tables = enumerate(self._tables[count])
         return nodes, [(Rows(rows_dealt(rows, n, count), steps, table), 0) for n, table in tables]
 
-    def _own_gradients(self, scan: Scan, team: Hashable) -> dict:  # type: ignore[type-arg]
+    def _padding(self, scan: Scan, way: Partition) -> list[Node]:
+        """Zeros in the results, for the steps that a row does not take."""
+        nodes, numerics = list[Node](), scan.schedule.numerics
+        numbers = {"data_scale": numerics.data_scale, "data_shift": numerics.data_shift}
+        for name in map(name_of, scan.schedule.results if self.lengths else ()):
+            to = scan.tensors[name]
+            if isinstance(to, Tensor) and name not in (*scan.by_step, *scan.adds_to):
+                nodes += filled_with_zeros(self.isa, to, way.threads, **numbers)
+        return nodes
+
+
+class _Teams:
+    """The threads of some chains that run at the same time."""
+
+    def __init__(self, scans: Scans, job: Job, way: Partition) -> None:
+        self._scans, self._way, self._isa = scans, way, scans.isa
+        most_rows, most_steps = rows_class(scans.rows).most or 1, steps_class(scans.steps).most
+        self._turns = groups_per_team(most_rows, way.teams)
+        count = way.teams * self._turns
+        self._preparation, self._groups = scans.groups(count)
+        chunk = chunk_steps(job, way, ceil_div(job.batch, count))
+        self._has_many_chunks = most_steps is None or most_steps > chunk
+        if most_steps is not None:
+            chunk = min(chunk, 1 << max(most_steps - 1, 0).bit_length())
+        self._room = Room(ceil_div(most_rows, count), chunk, 1)
+
+    def nodes(self, chains: Sequence[Sequence[Scan]]) -> list[Node]:
+        scans, way, isa = self._scans, self._way, self._isa
+        packings, once, lists, gathering = [], list[Node](), [], list[Node]()
+        for index, chain in enumerate(chains):
+            layers = [
+                (scan, Weights(scan, scans.planning, isa, scans.allocator("weights", index, layer)))
+                for layer, scan in enumerate(chain)
+            ]
+            for scan, weights in layers:
+                packings += weights.packings
+                once += self._calls(scan, weights, (index, 0), 0).alone(scan.schedule.once)
+            owns = [
+                self._own_gradients(layers[0][1], chain[0], (index, n)) for n in range(way.teams)
+            ]
+            lists += [self._of_team(layers, index, team, own) for team, own in enumerate(owns)]
+            for x in owns[-1]:
+                terms = [own[x] for own in owns[1:]]
+                gathering += added_up(isa, layers[0][1].tensor(x), terms, way.threads)
+        packing = packing_nodes(isa, packings, scans.planning.threads) if packings else []
+        # A matrix may be computed from weights, and the bias for 8 bits is from the column sums.
+        is_float = chains[0][0].schedule.numerics.precision.sums.is_float
+        weights_ready = [*once, *packing] if is_float else [*packing, *once]
+        return [*self._preparation, *weights_ready, *side_by_side(lists), *gathering]
+
+    def _calls(self, scan: Scan, weights: Weights, team: Hashable, group: int) -> Calls:
+        schedule, way, room = scan.schedule, self._way, self._room
+        is_sliced = sharing_of(schedule).is_plain_ahead and self._has_many_chunks and room.chunk > 1
+        is_early = way.is_fed or (is_sliced and not way.is_single_row and not schedule.is_backward)
+        room = room._replace(chunks_ahead=2 if is_early and schedule.ahead else 1)
+        allocate = self._scans.allocator("team", team)
+        memory = Memory(scan, weights, self._isa, allocate, room, *self._groups[group])
+        return Calls(memory, self._scans.planning, way.parts)
+
+    def _own_gradients(
+        self, weights: Weights, scan: Scan, team: tuple[int, int]
+    ) -> dict[Value, Tensor]:
         """Teams other than the first add to copies of their own, in the same order of axes."""
-        allocate, own = self._allocator("team", team), {}
-        for x in scan.schedule.sums:
-            given = scan.tensors[name_of(x)]
-            assert isinstance(given, Tensor)
-            order = sorted(range(x.ndim), key=lambda axis: -abs(int(given.strides[axis])))
-            strides = dense_strides(x.shape, 4, order)
-            own[x] = Tensor(allocate(x, int(x.size) * 4), strides, x.shape)
+        allocate, own = self._scans.allocator("team", team), {}
+        for x in scan.schedule.sums if team[1] else ():
+            strides = [abs(int(stride)) for stride in weights.tensor(x).strides]
+            order = sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
+            address = allocate(x, int(x.size) * F32.size)
+            own[x] = Tensor(address, dense_strides(x.shape, F32.size, order), x.shape)
         return own
 
-    def _of_group(self, calls: Calls, way: Partition, gradients: Sequence[Tensor]) -> list[Node]:
-        memory, schedule, timeline = calls.memory, calls.schedule, Timeline(calls, way)
-        totals = [x for x, buffer in schedule.buffers.items() if buffer.lifetime == "total"]
-        flat = [(memory.place(x).view, x.size) for x in totals]
-        flat += [
-            (tensor.address, functools.reduce(int.__mul__, tensor.dims, 1)) for tensor in gradients
-        ]  # type: ignore[arg-type]
-        zeros = [
-            n
-            for at, size in flat
-            for n in filled_with_zeros(self._isa, Tensor(at, (4,), (size,)), 1)
-        ]  # type: ignore[arg-type]
-        if self._is_eager:
-            self._compile_the_rest(calls, timeline)
-        alone = functools.partial(_on_first_part, parts=way.parts)
-        return [*alone(zeros), *timeline.nodes(), *alone(_serial(calls, schedule.closing))]
+    def _of_team(
+        self,
+        layers: Sequence[tuple[Scan, Weights]],
+        chain: int,
+        team: int,
+        own: dict[Value, Tensor],
+    ) -> list[Node]:
+        nodes = self._on_first_part(self._zeros([(own[x].address, x.size) for x in own]))
+        for group in range(team * self._turns, (team + 1) * self._turns):
+            for scan, weights in layers:
+                calls, schedule = self._calls(scan, weights, (chain, team), group), scan.schedule
+                for x, tensor in own.items():
+                    place = Place(tensor.address, "none", storage_of(tensor), 0, tensor.strides)
+                    calls.memory.instead[x] = place
+                totals = [x for x, buffer in schedule.buffers.items() if buffer.lifetime == "total"]
+                timeline = Timeline(calls, self._way)
+                if self._scans.is_eager and group == 0:
+                    self._compile_the_rest(calls, timeline)
+                places = [(calls.memory.place(x).address, x.size) for x in totals]
+                nodes += self._on_first_part(self._zeros(places)) if totals else []
+                nodes += timeline.nodes()
+                nodes += self._on_first_part(calls.alone(schedule.closing)) if totals else []
+        return nodes
+
+    def _zeros(self, places: Sequence[tuple[Address, Dim]]) -> list[Node]:
+        tensors = (Tensor(address, (F32.size,), (size,)) for address, size in places)
+        return [node for tensor in tensors for node in filled_with_zeros(self._isa, tensor, 1)]
+
+    def _on_first_part(self, nodes: list[Node]) -> list[Node]:
+        """Teams go in lockstep, so each has this node if any has work in it."""
+        has_work = nodes or (self._way.teams > 1 and self._way.parts > 1)
+        return parallel([nodes, *[[]] * (self._way.parts - 1)]) if has_work else []
 
     def _compile_the_rest(self, calls: Calls, timeline: Timeline) -> None:
-        schedule = calls.schedule
-        if self._lengths is None and work_of(schedule).may_go_single:
+        if self._scans.lengths is None and work_of(calls.schedule).may_go_single:
             timeline.single_row_kernel().load()
-        calls.memory.instead, instead = {}, calls.memory.instead
-        for stage in schedule.ahead:
-            if isinstance(stage, Loop):
-                loop_nest(self._isa, calls.bound(stage).body).load()
-        calls.memory.instead = instead
-        for x in schedule.sums:
-            to = calls.memory.weights.tensor(x)
-            for node in added_up(self._isa, to, [to], 1):
+        for kernel in calls.spared:
+            kernel.load()
+        for to in map(calls.memory.weights.tensor, calls.schedule.sums):
+            for node in (*added_up(self._isa, to, [to], 1), *self._zeros([(to.address, 2)])):
                 node.kernel.load()  # type: ignore[union-attr]
-
-
-def _place(tensor: Tensor) -> Place:
-    return Place(tensor.address, "none", storage_of(tensor), 0, tensor.strides)
-
-
-def _serial(calls: Calls, stages: Sequence[Stage]) -> list[Node]:
-    return [node for task in calls.tasks(stages, 0) for node in task.nodes(0)]
-
-
-def _on_first_part(nodes: list[Node], parts: int) -> list[Node]:
-    """Teams go in lockstep, so all have this node, with or without work in it."""
-    return parallel([nodes, *[[]] * (parts - 1)]) if nodes or parts > 1 else []

@@ -19,7 +19,7 @@ FIRST_PART = "the first part"
 
 
 class Access(NamedTuple):
-    memory: Hashable
+    memory: Node
     owners: Hashable
     """Equal where the same parts touch the same elements. None if a part touches others' too."""
     writes: bool
@@ -39,13 +39,13 @@ class Sharing:
         self.repeated = set(loops) if self.is_plain_ahead else set()
         self.alternating = self._alternating()
         """States that have two places, which steps take turns at. The others change in place."""
-        owners = defaultdict[Hashable, set[Hashable]](set)
+        owners = defaultdict[Node, set[Hashable]](set)
         for stage in schedule.stages:
             for access in _accesses(stage):
-                owners[schedule.olds.get(access.memory, access.memory)].add(access.owners)  # type: ignore[call-overload]
+                owners[schedule.olds.get(access.memory, access.memory)].add(access.owners)
         own = {x for x in schedule.buffers if len(owners[x]) == 1 and None not in owners[x]}
         own -= {x for outer in schedule.outers for x in (outer.left, outer.right)}
-        own |= made if self.is_plain_ahead else set()  # type: ignore[arg-type]
+        own |= made if self.is_plain_ahead else set()
         self.private = {x for x in own if has_rows(x)}
         """Buffers of which each part has its own. Side by side, a core would prefetch the lines of
         its neighbour."""
@@ -53,7 +53,7 @@ class Sharing:
     def accesses(self, stage: Stage) -> list[Access]:
         found = []
         for access in _accesses(stage):
-            state = self._schedule.olds.get(access.memory, access.memory)  # type: ignore[call-overload]
+            state = self._schedule.olds.get(access.memory, access.memory)
             if state not in self.private:
                 found.append(access if state in self.alternating else access._replace(memory=state))
         return found
@@ -62,7 +62,7 @@ class Sharing:
         olds, written, found = self._schedule.olds, set[Node](), set[Node]()
         for stage in self._schedule.step:
             accesses = _accesses(stage)
-            now = {olds[x] for x, _, _ in accesses if x in olds}  # type: ignore[index]
+            now = {olds[x] for x, _, _ in accesses if x in olds}
             direct = set(stage.loads) if isinstance(stage, Loop) else set()
             others = [*(x for p in products_of(stage) for x in p.lefts), *direct - now]
             found |= written.intersection(access.memory for access in accesses)

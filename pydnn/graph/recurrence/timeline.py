@@ -90,7 +90,7 @@ class Timeline:
                     a._replace(memory=new_of[a.memory]) if a.memory in alternating else a
                     for a in accesses
                 ],
-            )  # type: ignore[index]
+            )
             for nodes, accesses in self._end
         ]
         return self._together([*self._begin, *self._ahead, *self._step, *self._behind, *end])

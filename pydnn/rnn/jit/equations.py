@@ -179,7 +179,7 @@ class _Equations:
         if weights.projection is not None:
             steps[weights.projection] = self._steps("weights_projection")
         scale, shift = np.float32(attr.data_scale), attr.data_shift
-        numbers = {"scale": scale, "shift": shift, "step": 1 / scale}
+        numbers: dict[str, ArrayLike] = {"scale": scale, "shift": shift, "step": 1 / scale}
         zero = self._number("zero", shift + precision.operand(desc.dtype).offset)
         quantization = [self._number(*each) for each in numbers.items()]
         return replace(cell, quantization=quantization, steps=steps, zero=zero)
