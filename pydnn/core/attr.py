@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.values import Choice, positive, real
+from pydnn.core.values import Choice, flag, positive, real
 
 
 class FpMath(Choice):
@@ -25,6 +25,9 @@ class Attr:
 
     `weights_scales` holds one scale, or one per (gate, unit); `weights_projection_scales` one, or
     one per output channel. All are kept as the f32 values that the kernels use.
+
+    With `exact_state`, an 8-bit RNN rounds h only as the operand of a product, and carries it on
+    in f32. Otherwise a GRU whose h moves by less than half a code a step stands still.
     """
 
     data_scale: float
@@ -32,6 +35,7 @@ class Attr:
     weights_scales: tuple[float, ...]
     weights_projection_scales: tuple[float, ...]
     fpmath: FpMath
+    exact_state: bool = False
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Attr:
         weights_scales: ArrayLike = 1.0,
         weights_projection_scales: ArrayLike = 1.0,
         fpmath: str | None = None,
+        exact_state: bool = False,
     ) -> None:
         vars(self).update(
             data_scale=float(np.float32(positive("data_scale", data_scale))),
@@ -50,6 +55,7 @@ class Attr:
                 "weights_projection_scales", weights_projection_scales
             ),
             fpmath=FpMath.parse("fpmath", "strict" if fpmath is None else fpmath),
+            exact_state=flag("exact_state", exact_state),
         )
 
 

@@ -14,6 +14,7 @@ from pydnn.core.memory import as_array
 from pydnn.core.reorder import dequantize, reorder
 from pydnn.core.values import sequence
 from pydnn.layers.engine import Engine
+from pydnn.layers.input_map import InputMap, MappedEngine
 from pydnn.layers.protocol import BoundStep, State, checked_state
 from pydnn.layers.steps import as_values
 from pydnn.rnn.desc import RnnDesc
@@ -30,7 +31,8 @@ class Cell:
     `weights_iter` [units, G, H], `bias` [G, H] ([4, H] if linear before reset), `weights_peephole`
     [3, H] and `weights_projection` [H, units]. `initial` holds a [width] vector for each state,
     in place of zeros. `dtype` is the precision, by default that of `weights_layer`; "u8" and "s8"
-    take their scales from `attr`. In every precision but f64, inputs and states are float32.
+    take their scales from `attr`, and may read (x − `input_offset`)·`input_scale`, both [C], for x.
+    In every precision but f64, inputs and states are float32.
     """
 
     def __init__(
@@ -50,6 +52,8 @@ class Cell:
         initial: Sequence[Any] | None = None,
         dtype: Any = None,
         attr: Attr | None = None,
+        input_offset: Any = None,
+        input_scale: Any = None,
     ) -> None:
         optional = {
             "bias": bias,
@@ -82,6 +86,7 @@ class Cell:
         self._weights = {name: self._converted(name, array) for name, array in given.items()}
         self._widths = (self.units, H)[: self.kind.states]
         self._initial = None if initial is None else self._checked_initial(initial)
+        self._input_map = self._checked_input_map(input_offset, input_scale)
 
     @property
     def kind(self) -> CellKind:
@@ -107,12 +112,13 @@ class Cell:
     @property
     def options(self) -> dict[str, Any]:
         """The rest of what makes this cell: `Cell(**cell.weights, **cell.options)` is a copy."""
-        desc = self._desc
+        desc, rows = self._desc, vars(self._input_map) if self._input_map else {}
         return {
             "kind": desc.cell, "activation": desc.activation, "alpha": desc.alpha,
             "activations": desc.activations, "clip": desc.clip, "input_forget": desc.input_forget,
             "initial": self._initial, "dtype": desc.dtype,
             "attr": None if desc.dtype.is_float else self._attr,
+            **{f"input_{name}": row for name, row in rows.items()},
         }  # fmt: skip
 
     @property
@@ -157,7 +163,7 @@ class Cell:
 
     def astype(self, dtype: Any, attr: Attr | None = None) -> "Cell":
         """This cell in another precision. The 8-bit ones need the scales in `attr`."""
-        arguments = self.options
+        arguments = self.options | {"input_offset": None, "input_scale": None}
         arguments.update(real_weights(self), dtype=dtype, attr=attr)
         return Cell(**arguments)
 
@@ -169,8 +175,8 @@ class Cell:
         return functools.partial(Cell, **arguments), ()
 
     @lazy
-    def _engine(self) -> Engine:
-        return Engine(self._desc, self._attr, [self._weights])
+    def _engine(self) -> Engine | MappedEngine:
+        return _engine_of(self)
 
     def _converted(self, name: str, array: Array) -> Array:
         md = self._desc.tensors[name].replace(scaling=SCALINGS.get(name))
@@ -188,22 +194,49 @@ class Cell:
             raise InvalidArguments(f"initial: expected shapes {expected}, got {got}")
         return tuple(_frozen(row.astype(self._desc.real_dtype.numpy)) for row in rows)
 
+    def _checked_input_map(self, offset: Any, scale: Any) -> InputMap | None:
+        if offset is None and scale is None:
+            return None
+        if self.dtype.is_float:
+            raise InvalidArguments(
+                f"input_offset, input_scale: expected them only with u8 and s8, got {self.dtype}"
+            )
+        rows, C = [], self.feature_size
+        for name, given, neutral in (("input_offset", offset, 0), ("input_scale", scale, 1)):
+            row = np.full(C, neutral) if given is None else _numbers(name, given)
+            if row.shape != (C,):
+                raise InvalidArguments(f"{name}: expected shape {(C,)}, got {row.shape}")
+            if not (np.abs(row) <= np.finfo(np.float32).max).all():
+                raise InvalidArguments(f"{name}: expected finite values, got NaN or infinity")
+            rows.append(_frozen(row.astype(np.float32)))
+        return InputMap(*rows)
+
 
 def real_weights(cell: Cell) -> dict[str, Array]:
-    """A cell's weights, with the scales of 8-bit ones undone."""
-    return {
+    """A cell's weights, with the scales of 8-bit ones and the map of the input undone."""
+    weights = {
         name: dequantize(array, cell._attr, SCALINGS[name]) if array.dtype == np.int8 else array
         for name, array in cell.weights.items()
     }
+    if cell._input_map:
+        W = weights["weights_layer"]
+        bias = weights.get("bias", np.zeros((cell.kind.gates + cell.kind.is_lbr, W.shape[2])))
+        weights["weights_layer"], weights["bias"] = cell._input_map.absorbed(W, bias)
+    return weights
 
 
-def shared_engine(forward: object, backward: object) -> Engine | None:
+def shared_engine(forward: object, backward: object) -> Engine | MappedEngine | None:
     """One primitive for both directions, if the cells differ in their values alone."""
     if type(forward) is not Cell or type(backward) is not Cell:
         return None
     if (forward._desc, forward._attr) != (backward._desc, backward._attr):
         return None
-    return Engine(forward._desc, forward._attr, [forward.weights, backward.weights])
+    return _engine_of(forward, backward) if forward._input_map == backward._input_map else None
+
+
+def _engine_of(first: Cell, *others: Cell) -> Engine | MappedEngine:
+    engine = Engine(first._desc, first._attr, [cell.weights for cell in (first, *others)])
+    return MappedEngine(engine, first._input_map) if first._input_map else engine
 
 
 def _numbers(name: str, given: Any) -> Array:

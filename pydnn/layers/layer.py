@@ -1,17 +1,18 @@
 """What every layer and model shares: the call, the layout of x, and the state of a stream."""
 
 import abc
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import as_array
 from pydnn.core.values import flag
 from pydnn.layers import precision
+from pydnn.layers.calibration import Calibration
 from pydnn.layers.protocol import (
     AnyCell,
     BoundStep,
@@ -152,23 +153,27 @@ class Layer(abc.ABC):
         """This model in 8 bits, with scales that cover the values that `samples` bring about.
 
         `samples` is one x or an iterable of samples, each an x or a dict of `run`'s arguments.
-        The result's `quantization` holds the error that was measured on them.
+        The result's `quantization` holds the error that was measured on them. Above 10% it warns.
         """
-        cells = precision.built_in("quantize", self.cells)
+        precision.built_in("quantize", self.cells)
         model = self.astype("f32")
         calls = [model._prepare(**call) for call in precision.calls(samples)]
-        attrs: list[Attr] = []
-        inputs = [x for x, _, _ in calls]
-        for leaf, states in zip(model._leaves(), model._state_slices(), strict=True):
-            ranges = precision.Range()
-            for index, (_, state, steps) in enumerate(calls):
-                x = inputs[index]
-                ranges.cover(*leaf._data(x, state[states], steps))
-                inputs[index], _ = leaf._forward(x, state[states], steps)
-            attrs += precision.scales(precision.built_in("quantize", leaf.cells), ranges)
-        result = self._with_cells([c.astype("u8", a) for c, a in zip(cells, attrs, strict=True)])
-        outputs = [result._forward(*call)[0] for call in calls]
-        result.quantization = precision.Report.of(inputs, outputs)
+        if not calls:
+            raise InvalidArguments("samples: expected at least one, got none")
+        cells: list[AnyCell] = []
+        values = [x for x, _, _ in calls]
+        for leaf, own in zip(model._leaves(), model._state_slices(), strict=True):
+            seen = [(x, s[own], steps) for x, (_, s, steps) in zip(values, calls, strict=True)]
+            values = [leaf._forward(*call)[0] for call in seen]
+            cells += leaf._calibrated(seen, values).cells
+        result = self._with_cells(cells)
+        report = precision.Report.of(values, [result._forward(*call)[0] for call in calls])
+        if report.relative_error > precision.WARNED_ERROR:
+            warnings.warn(
+                f"quantize: 8 bits are too few for this model; {report}. Try astype('bf16')",
+                stacklevel=2,
+            )
+        result.quantization = report
         return result
 
     def __repr__(self) -> str:
@@ -216,6 +221,21 @@ class Layer(abc.ABC):
     def _state_slices(self) -> list[slice]:
         ends = np.cumsum([0] + [leaf._state_count for leaf in self._leaves()]).tolist()
         return list(map(slice, ends, ends[1:]))
+
+    def _calibrated(
+        self, calls: Sequence[tuple[Array, State, Steps]], outputs: Sequence[Array]
+    ) -> Self:
+        """A leaf in 8 bits, whose outputs for these arguments of `_forward` come near those."""
+        data = [self._data(*call) for call in calls]
+        x = np.concatenate([x.reshape(-1, self.feature_size) for x, *_ in data])
+        states = [h for _, *hidden in data for h in hidden]
+        calibration = Calibration(precision.built_in("quantize", self.cells), x, states)
+
+        def error(layer: Self) -> float:
+            got = [layer._forward(*call)[0] for call in calls]
+            return precision.Report.of(outputs, got).rms_error
+
+        return precision.least_wrong(map(self._with_cells, calibration.candidates()), error)
 
     def _data(self, x: Array, state: State, steps: Steps) -> list[Array]:
         """The inputs that count, and then every h that the cells of a leaf read or write."""

@@ -1,4 +1,4 @@
-"""`save` and `load`. docs/importing.md describes the format, which every later release reads."""
+"""`save` and `load`. docs/layers.md describes the format, which every later release reads."""
 
 import dataclasses
 import json
@@ -21,7 +21,8 @@ from pydnn.layers.layer import Layer
 from pydnn.layers.precision import Report, built_in
 from pydnn.layers.rnn import Bidirectional, Rnn, Stack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_INPUT_MAP = ("input_offset", "input_scale")
 _CLASSES: dict[str, Any] = {"rnn": Rnn, "bidirectional": Bidirectional, "stack": Stack}
 
 
@@ -36,7 +37,7 @@ def save(model: Layer, path: PathLike) -> None:
     text = json.dumps(description)
     metadata = {
         "format": "pydnn",
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(_version_needed(model)),
         "model": text,
         "crc32": _checksum(text, tensors),
     }
@@ -52,9 +53,9 @@ def load(path: PathLike, stateful: bool | None = None) -> Layer:
                 f"{name}: expected a file written by pydnn.layers.save, got another safetensors "
                 "file; try from_torch or read_weights"
             )
-        if (version := int(metadata["format_version"])) != FORMAT_VERSION:
+        if not 1 <= (version := int(metadata["format_version"])) <= FORMAT_VERSION:
             raise Unimplemented(
-                f"{name}: expected format version {FORMAT_VERSION}, got {version}; "
+                f"{name}: expected format version 1 to {FORMAT_VERSION}, got {version}; "
                 "a newer release of pydnn may read it"
             )
         tensors = {key: read() for key, read in stored.items()}
@@ -67,6 +68,14 @@ def load(path: PathLike, stateful: bool | None = None) -> Layer:
         if tensors:
             raise InvalidArguments(f"{name}: unused tensors {listed(tensors)}")
         return model
+
+
+def _version_needed(model: Layer) -> int:
+    """The oldest format that holds a model, so that older releases open all that they can."""
+    for options in (cell.options for cell in built_in("save", model.cells)):
+        if "input_scale" in options or (options["attr"] and options["attr"].exact_state):
+            return 2
+    return 1
 
 
 def _describe(model: Layer, tensors: dict[str, Array], path: str) -> dict[str, Any]:
@@ -86,8 +95,12 @@ def _describe(model: Layer, tensors: dict[str, Array], path: str) -> dict[str, A
 def _describe_cell(cell: Cell, tensors: dict[str, Array], path: str) -> dict[str, Any]:
     options = cell.options
     arrays = cell.weights | dict(zip(("h", "c"), options.pop("initial") or (), strict=False))
+    arrays |= {name: options.pop(name) for name in _INPUT_MAP if name in options}
     tensors |= {path + name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    return options | {"attr": options["attr"] and dataclasses.asdict(options["attr"])}
+    attr = options["attr"] and dataclasses.asdict(options["attr"])
+    if attr and not attr["exact_state"]:
+        del attr["exact_state"]  # which version 1 does not know
+    return options | {"attr": attr}
 
 
 def _build(

@@ -1,9 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
 
 import pydnn
 from pydnn.core.dtypes import DataType
-from pydnn.layers import Bidirectional, Rnn, Stack
+from pydnn.layers import Bidirectional, Cell, Rnn, Stack
 from tests.support.models import assert_close, normal, random_cell
 
 RNG = np.random.default_rng(0)
@@ -62,3 +64,95 @@ def test_calibration_ignores_the_padding():
 def test_useless_samples_are_refused(samples):
     with pytest.raises(pydnn.InvalidArguments):
         MODEL.quantize(samples)
+
+
+def relative_error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def fitted(kind, x, H=16):
+    """A cell as training would leave it: it undoes each channel's mean and spread."""
+    rng, flat = np.random.default_rng(1), x.reshape(-1, x.shape[-1]).astype(float)
+    weights = {k: w / 2 for k, w in random_cell(rng, kind, x.shape[-1], H).weights.items()}
+    W = weights["weights_layer"] / (2 * flat.std(0)[:, None, None])
+    weights["bias"][: W.shape[1]] -= np.tensordot(flat.mean(0), W, 1)
+    return Cell(kind, **weights | {"weights_layer": W}, dtype="f32")
+
+
+FEATURES = {
+    "decibels": lambda rng, shape: -80 * rng.random(shape),
+    "counts": lambda rng, shape: np.rint(30_000 + 200 * rng.standard_normal(shape)),
+    "scales": lambda rng, shape: rng.standard_normal(shape) * np.logspace(-6, 6, shape[-1]),
+    "magnitudes": lambda rng, shape: rng.exponential(np.logspace(0, 3, shape[-1]), shape),
+    "one-hot": lambda rng, shape: np.eye(shape[-1])[rng.integers(shape[-1], size=shape[:-1])],
+}
+
+
+@pytest.mark.parametrize("kind", ["lbr_gru", "lstm"])
+@pytest.mark.parametrize("features", FEATURES)
+def test_quantize_follows_each_channels_range_and_offset(features, kind):
+    seen, unseen = FEATURES[features](np.random.default_rng(2), (2, 60, 6, 16)).astype(np.float32)
+    model = Rnn(fitted(kind, seen))
+    small = model.quantize(seen)
+    for x in seen, unseen:
+        assert relative_error(small(x), model(x)) < 0.03
+    assert relative_error(small.astype("f32")(unseen), model(unseen)) < 0.02
+
+
+def test_a_channel_that_the_samples_do_not_move_still_counts():
+    model, still = Rnn(random_cell(np.random.default_rng(3), "lstm", 4, 5)), X.copy()
+    still[..., 0] = 0.25
+    moved = still + np.float32([0.1, 0, 0, 0])
+    error = relative_error(model.quantize(still)(moved), model(moved))
+    assert error < 0.02 < relative_error(model(still), model(moved)) / 2
+
+
+def test_rare_peaks_do_not_take_all_the_codes():
+    x = normal(np.random.default_rng(4), 100, 20, 4, scale=1)
+    model, peaked = Rnn(fitted("lbr_gru", x)), x.copy()
+    peaked[-1, 0] = 1e4
+    assert relative_error(model.quantize(peaked)(x), model(x)) < 0.03
+
+
+def test_a_slow_gru_does_not_stand_still():
+    """Its update gate keeps 99.9% of h, so that a step moves h by far less than a code."""
+    weights = random_cell(np.random.default_rng(5), "lbr_gru", 4, 5).weights
+    bias = weights["bias"] + np.float32([[7], [0], [2], [0]])
+    model = Rnn(Cell("lbr_gru", **weights | {"bias": bias}))
+    x = normal(np.random.default_rng(6), 1000, 1, 4)
+    small = model.quantize(x)
+    assert relative_error(small(x), model(x)) < 0.02
+    stream = Rnn(small.cell, stateful=True)
+    assert_close(np.concatenate([stream(frame[None]) for frame in x[:50]]), small(x[:50]))
+
+
+def test_quantize_warns_of_a_large_error():
+    """The result is the small difference of two large terms."""
+    W = np.float32([300, -300]).reshape(2, 1, 1)
+    common, apart = normal(np.random.default_rng(7), 2, 50, 4, 1)
+    x = np.concatenate([common, common + apart / 300], -1)
+    with pytest.warns(UserWarning, match=r"8 bits are too few.*%"):
+        small = Rnn(Cell("vanilla_rnn", W, 0 * W[:1])).quantize(x)
+    assert small.quantization.relative_error > 0.1
+
+
+def test_a_quantized_model_copies_and_takes_nan_for_zero():
+    small, spoiled, zeroed = MODEL.quantize(X + 1), X.copy(), X.copy()
+    spoiled[3, :, 1], zeroed[3, :, 1] = np.nan, 0
+    assert_close(pickle.loads(pickle.dumps(small))(spoiled), small(zeroed), 0)
+    with pytest.raises(pydnn.InvalidArguments, match="x: expected type float32"):
+        small(X.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"input_scale": [1, 1]}, r"input_scale: expected shape \(4,\)"),
+        ({"input_offset": [0, 0, np.nan, 0]}, "input_offset: expected finite"),
+        ({"input_scale": [1] * 4, "dtype": "f32", "attr": None}, "only with u8 and s8"),
+    ],
+)
+def test_a_bad_input_map_is_refused(options, cause):
+    arguments = MODEL.cells[0].weights | {"dtype": "u8", "attr": pydnn.Attr()} | options
+    with pytest.raises(pydnn.InvalidArguments, match=cause):
+        Cell("lbr_gru", **arguments)

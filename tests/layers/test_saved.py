@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import pydnn
@@ -66,6 +67,18 @@ def test_8_bit_files_of_version_1_give_the_same_codes(name):
         assert_close(y, want[name], 1e-6)
 
 
+def test_a_file_has_the_oldest_version_that_holds_it(tmp_path):
+    def metadata(path):
+        with safe_open(path, "numpy") as file:
+            return file.metadata()
+
+    for old in DATA.glob("v1_*.safetensors"):
+        save(load(old), tmp_path / "again")
+        assert metadata(tmp_path / "again") == metadata(old)
+    save(every_feature().quantize({"x": X, "lengths": [5, 3]}), tmp_path / "mapped")
+    assert metadata(tmp_path / "mapped")["format_version"] == "2"
+
+
 def test_bf16_opens_in_a_fresh_process_and_f32_stays_light():
     program = (
         "import sys; from pydnn.layers import load; load(sys.argv[1]);"
@@ -124,9 +137,9 @@ def test_no_damage_goes_unnoticed(path):
 
 def test_a_newer_version_and_a_foreign_safetensors_file(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", 2)
+        patch.setattr(saved, "_version_needed", lambda model: 3)
         save(every_feature(), path)
-    with pytest.raises(pydnn.Unimplemented, match="version 1, got 2"):
+    with pytest.raises(pydnn.Unimplemented, match="version 1 to 2, got 3"):
         load(path)
     save_file({"weight": X}, path)
     with pytest.raises(pydnn.InvalidArguments, match="try from_torch"):

@@ -66,9 +66,9 @@ class Diffs(NamedTuple):
 
 
 def rnn_fwd(ops: Numerics, w: Weights, xWb: list[Array], state: State, a: Array | None) -> Step:
-    z = xWb[0] + state.h @ w.U[0]
+    z = xWb[0] + ops.read(state.h) @ w.U[0]
     y = ops.activate(0, z)
-    return Step(State(ops.round("h", y), state.c), [z], [y])
+    return Step(State(ops.carry(y), state.c), [z], [y])
 
 
 def rnn_bwd(ops: Numerics, w: Weights, saved: Saved, diff: State, a: Array | None) -> Diffs:
@@ -78,7 +78,7 @@ def rnn_bwd(ops: Numerics, w: Weights, saved: Saved, diff: State, a: Array | Non
 
 
 def lstm_fwd(ops: Numerics, w: Weights, xWb: list[Array], state: State, a: Array | None) -> Step:
-    h, c = state
+    h, c = ops.read(state.h), state.c
     z_i, z_f, z_g, z_o = (product + h @ U for product, U in zip(xWb, w.U, strict=True))
     if w.peephole:
         z_i, z_f = z_i + w.peephole[0] * c, z_f + w.peephole[1] * c
@@ -91,7 +91,7 @@ def lstm_fwd(ops: Numerics, w: Weights, xWb: list[Array], state: State, a: Array
     h = o * ops.activate(TANH_C, c)
     if w.projection is not None:
         h = ops.round("operand", h) @ w.projection
-    return Step(State(ops.round("h", h), c), [z_i, z_f, z_g, z_o], [i, f, g, o])
+    return Step(State(ops.carry(h), c), [z_i, z_f, z_g, z_o], [i, f, g, o])
 
 
 def lstm_bwd(ops: Numerics, w: Weights, saved: Saved, diff: State, a: Array | None) -> Diffs:
@@ -134,7 +134,7 @@ def gru_fwd_postgemm_part2(
 ) -> tuple[Array, Array]:
     """o and h'."""
     o, keep = ops.activate(CANDIDATE, z_o), _attend(u, a)
-    return o, ops.round("h", keep * h + (1 - keep) * o)
+    return o, ops.carry(keep * h + (1 - keep) * o)
 
 
 def gru_bwd_pregemm_part1(
@@ -159,8 +159,8 @@ def gru_bwd_pregemm_part2(
 
 
 def gru_fwd(ops: Numerics, w: Weights, xWb: list[Array], state: State, a: Array | None) -> Step:
-    h = state.h
-    z_u, z_r = xWb[UPDATE] + h @ w.U[UPDATE], xWb[RESET] + h @ w.U[RESET]
+    h, operand = state.h, ops.read(state.h)
+    z_u, z_r = xWb[UPDATE] + operand @ w.U[UPDATE], xWb[RESET] + operand @ w.U[RESET]
     u, r, hr = gru_fwd_postgemm_part1(ops, z_u, z_r, h)
     z_o = xWb[CANDIDATE] + hr @ w.U[CANDIDATE]
     o, h = gru_fwd_postgemm_part2(ops, z_o, u, h, a)
@@ -177,10 +177,10 @@ def gru_bwd(ops: Numerics, w: Weights, saved: Saved, diff: State, a: Array | Non
 
 
 def lbr_gru_fwd(ops: Numerics, w: Weights, xWb: list[Array], state: State, a: Array | None) -> Step:
-    h = state.h
-    z_u, z_r = xWb[UPDATE] + h @ w.U[UPDATE], xWb[RESET] + h @ w.U[RESET]
+    h, operand = state.h, ops.read(state.h)
+    z_u, z_r = xWb[UPDATE] + operand @ w.U[UPDATE], xWb[RESET] + operand @ w.U[RESET]
     u, r = ops.activate(UPDATE, z_u), ops.activate(RESET, z_r)
-    grid = h @ w.U[CANDIDATE] + w.b[3]
+    grid = operand @ w.U[CANDIDATE] + w.b[3]
     z_o = xWb[CANDIDATE] + r * grid
     o, h = gru_fwd_postgemm_part2(ops, z_o, u, h, a)
     return Step(State(h, state.c), [z_u, z_r, z_o], [u, r, o], grid)

@@ -93,7 +93,9 @@ def forward(ops: Numerics, inputs: Values, trace: Trace | None = None) -> dict[s
     for layer in range(L):
         w = _weights(ops, inputs, layer)
         h, c = _state(ops, inputs, "src_iter", layer, SIC)
-        state = State(h if desc.dtype.is_float else ops.narrow(h, desc.dtype), c)
+        is_kept = desc.dtype.is_float or ops.has_exact_state
+        state = State(h if is_kept else ops.narrow(h, desc.dtype), c)
+        x = ops.read(x) if layer else x
         if trace:
             trace.keep_state(desc, layer, 0, state)
         xWb = [_over_time(x, W) + b[..., None, :, :] for W, b in zip(w.W, w.b, strict=False)]

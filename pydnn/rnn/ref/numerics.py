@@ -26,6 +26,7 @@ class Numerics:
 
     def __init__(self, desc: RnnDesc, attr: Attr, real: np.dtype[Any]) -> None:
         self.desc, self.attr, self.real = desc, attr, real
+        self.has_exact_state = attr.exact_state and not desc.dtype.is_float
 
     def at(self, layer: int, step: int) -> Self:
         """The numerics of one place in the grid."""
@@ -54,6 +55,14 @@ class Numerics:
 
     def round(self, what: Rounded, values: Array) -> Array:
         return self.narrow(values, self.desc.c_dtype if what == "c" else self.desc.dtype)
+
+    def carry(self, h: Array) -> Array:
+        """h as a step hands it on."""
+        return h if self.has_exact_state else self.round("h", h)
+
+    def read(self, h: Array) -> Array:
+        """What a product sees of an h that was handed on."""
+        return self.narrow(h, self.desc.dtype) if self.has_exact_state else h
 
     def add_directions(self, a: Array, b: Array) -> Array:
         """The sum that `store` will round. 8-bit codes are added as codes, which is exact."""
