@@ -58,12 +58,14 @@ def checked_prefix(prefix: object) -> str:
     return prefix
 
 
-def choice_error(prefix: str, parts: Sequence[str], problem: str) -> InvalidArguments:
+def choice_error(
+    prefix: str, parts: Sequence[str], problem: str, example: str = ""
+) -> InvalidArguments:
     """For a prefix that does not select exactly one recurrent part."""
     subject = f"prefix {prefix!r} selects" if prefix else "the model holds"
     return InvalidArguments(
         f"{subject} {problem}. The recurrent parts are {', '.join(map(repr, parts))}: choose one, "
-        f"as in prefix={parts[0]!r}. read_weights gives the other arrays of a file."
+        f"as in prefix={example or parts[0]!r}. read_weights gives the other arrays of a file."
     )
 
 

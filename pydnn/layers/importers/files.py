@@ -146,11 +146,3 @@ def open_npz(path: PathLike) -> Iterator[dict[str, Stored]]:
     with zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         yield {m.filename.removesuffix(".npy"): functools.partial(read, m) for m in members}
-
-
-def read_onnx(path: PathLike) -> Any:
-    onnx = require("onnx")
-    model = onnx.load(os.fspath(path), format="protobuf", load_external_data=False)
-    with blaming(f"{os.fspath(path)}: its weights are in another file, which cannot be read"):
-        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
-    return model

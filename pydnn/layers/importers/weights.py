@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pydnn.core.dtypes import Array
 from pydnn.layers.importers import files, hdf5
 from pydnn.layers.importers.files import Format, PathLike, Stored
-from pydnn.layers.importers.onnx_graph import Graph
 from pydnn.layers.importers.torch_files import read_torch, tensors_of
 
 
@@ -14,7 +13,10 @@ def read_weights(path: PathLike) -> dict[str, Array]:
     """Every array in a safetensors, PyTorch, Keras, HDF5, ONNX or .npz file, by name."""
     with files.reading(path, *Format) as kind:
         if kind is Format.onnx:
-            return Graph.of(files.read_onnx(path)).all_constants()
+            files.require("onnx")
+            from pydnn.layers.importers.onnx.parts import all_arrays
+
+            return all_arrays(path)
         with open_arrays(path, kind) as arrays:
             return {name: read() for name, read in arrays.items()}
 

@@ -1,0 +1,1 @@
+"""What `from_onnx` is made of. Needs the onnx package."""
