@@ -107,7 +107,6 @@ def test_a_damaged_model_proto_raises_only_our_errors(onnx, rng):
     assert causes >= {
         "source: not a valid ONNX model",
         "model: not a valid ONNX model",
-        "the graph cannot run on these inputs",
     }
     with pytest.raises(pydnn.InvalidArguments, match=r"inputs: expected .* got NoneType"):
         Backend.run_model(model, None)

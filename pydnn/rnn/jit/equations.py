@@ -159,7 +159,7 @@ class _Equations:
     def _narrow_cell(self, weights: Weights, precision: Precision) -> _NarrowCell:
         desc, attr = self._desc, self._problem.attr
         kind = "lbr_gru" if desc.cell.is_lbr else "gru" if desc.cell.is_gru else "rnn"
-        is_exact = getattr(attr, "exact_state", False) and not desc.dtype.is_float
+        is_exact = attr.exact_state and not desc.dtype.is_float
         types = {
             "h": DataType.f32 if is_exact else desc.dtype,
             "c": desc.c_dtype,
