@@ -27,10 +27,18 @@ class Graph:
 
     def rewritten(self, rule: Callable[[Node], Node]) -> "Graph":
         """`rule` gets each node, with its inputs already rewritten, and gives its replacement."""
+        return self.mapped(lambda old, node: rule(node))
+
+    def mapped(self, rule: Callable[[Node, Node], Node]) -> "Graph":
+        """The same, for a rule that first gets the node as it was."""
         new: dict[Node, Node] = {}
+        labels: dict[Node, str] = {}
         for node in self.nodes:
-            new[node] = rule(node.on(*(new[x] for x in node.inputs)))
-        labels = {new[node]: label for node, label in self.labels.items() if node in new}
+            new[node] = rule(node, node.on(*[new[x] for x in node.inputs]))
+            if label := self.labels.get(node):
+                labels[new[node]] = label
+                if node.kind != "view":
+                    labels.setdefault(beneath(new[node]), label)
         return Graph(self.inputs, tuple(new[x] for x in self.outputs), labels)
 
     def resized(self, sizes: Mapping[str, Dim]) -> "Graph":
@@ -44,6 +52,13 @@ class Graph:
     def __call__(self, *arguments: Node) -> list[Node]:
         """The outputs for these inputs: the graph, inlined."""
         return replaced(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
+
+
+def beneath(node: Node) -> Node:
+    """What it is a view of, or itself."""
+    while node.kind == "view":
+        node = node.inputs[0]
+    return node
 
 
 def in_order(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:

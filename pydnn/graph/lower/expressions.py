@@ -194,6 +194,9 @@ def loaded(line: Line, at: Pointer, stride: Int, lanes: Lanes, shift: Value | No
         value = at.load(width, lanes.count_or_none)
     elif step == -element.size and lanes.used is None:
         value = shuffle([(at + (1 - width)).load(width)], range(width)[::-1])
+    elif step == -element.size and isinstance(used := lanes.used, int):
+        picks = [max(used - 1 - lane, 0) for lane in range(width)]
+        value = shuffle([(at + (1 - used)).load(width, lanes.count_or_none)], picks)
     elif step == 2 * element.size and lanes.used is None:
         halves = at.load(width), (at + (width - 1)).load(width)
         value = shuffle(halves, [2 * n + (2 * n >= width) for n in range(width)])

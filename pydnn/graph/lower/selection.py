@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from pydnn.codegen.runtime import dense_strides
 from pydnn.core.sizes import Dim, example
-from pydnn.graph.graph import Graph, in_order
+from pydnn.graph.graph import Graph, beneath, in_order
 from pydnn.graph.lower.borders import unpadded, windows_on_padding
 from pydnn.graph.lower.buffers import COUNTING, Buffer, View
 from pydnn.graph.lower.expressions import is_native
@@ -148,7 +148,9 @@ class _Selection:
         """The order of axes that suits the producers of its parts."""
         if node.op not in _ASSEMBLED or node in self._views:
             return self.view(node).order(node.shape)
-        return self._order(max(node.inputs, key=lambda x: (_is_computed(x), example(x.size))))
+        return self._order(
+            max(node.inputs, key=lambda x: (beneath(x).kind != "leaf", example(x.size)))
+        )
 
     def _contiguous(self, x: Node) -> View:
         below, long = x, [axis for axis, size in enumerate(x.shape) if size != 1]
@@ -323,12 +325,6 @@ def _weight(view: View, shape: Shape) -> tuple[bool, int, bool]:
     """How much an operand's layout counts."""
     moving = volume(size for size, stride in zip(shape, view.strides, strict=True) if stride != 0)
     return view.buffer.constant is None, example(moving), view.buffer.is_temporary
-
-
-def _is_computed(node: Node) -> bool:
-    while node.kind == "view":
-        node = node.inputs[0]
-    return node.kind != "leaf"
 
 
 def _reshaped(x: Node, view: View, shape: Shape) -> View | None:

@@ -101,7 +101,9 @@ def _is_scattered(each: Statement, axis: int) -> bool:
     if each.view is None or each.view.buffer is COUNTING:
         return False
     is_shifted = len(each.operands) > (each.op == "store")
-    return not is_contiguous(each.view, axis) and (is_shifted or each.view.strides[axis] != 0)
+    simple = (0, -each.dtype.itemsize) if each.op == "load" else (0,)
+    is_simple = each.view.strides[axis] in simple and not is_shifted
+    return not (is_contiguous(each.view, axis) or is_simple)
 
 
 def _in_squares(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling | None:
@@ -110,7 +112,8 @@ def _in_squares(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling | N
         return None
     if any(len(each.operands) > (each.op == "store") for each in scattered):
         return None
-    views = [each.view for each in scattered if each.view]
+    views = [v for v in nest.views if v.buffer is not COUNTING and v.strides[axis] != 0]
+    views = [view for view in views if not is_contiguous(view, axis)]
     row = next((a for a in range(len(sizes)) if all(is_contiguous(v, a) for v in views)), None)
     if row is None or any(view.buffer.dtype.kind == "b" for view in views):
         return None

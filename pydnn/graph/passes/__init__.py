@@ -4,8 +4,10 @@ from pydnn.core.attr import FpMath
 from pydnn.graph.graph import Graph
 from pydnn.graph.passes.affine import fold_scales
 from pydnn.graph.passes.constants import fold_constants
+from pydnn.graph.passes.cropping import crop_convolutions
 from pydnn.graph.passes.indexing import indices_as_views
 from pydnn.graph.passes.merging import merge_products
+from pydnn.graph.passes.mirrors import fold_mirrored_filters
 from pydnn.graph.passes.products import products_on_panels
 from pydnn.graph.passes.slices import sink_slices
 from pydnn.graph.passes.unrolling import inline_single_steps
@@ -13,7 +15,7 @@ from pydnn.graph.passes.unrolling import inline_single_steps
 
 def prepared(graph: Graph, lanes: int, fpmath: FpMath = FpMath.strict) -> Graph:
     """After all passes, for vectors of so many f32."""
-    graph = fold_constants(inline_single_steps(graph))
-    graph = fold_scales(sink_slices(indices_as_views(graph)))
-    graph = merge_products(graph)
+    graph = indices_as_views(fold_constants(inline_single_steps(graph)))
+    graph = fold_mirrored_filters(crop_convolutions(graph))
+    graph = merge_products(fold_scales(sink_slices(graph)))
     return fold_constants(products_on_panels(graph, lanes, fpmath))

@@ -10,37 +10,27 @@ from pydnn.graph.passes.constants import is_constant
 
 def fold_scales(graph: Graph) -> Graph:
     """It wants constants folded before, and leaves new ones to fold."""
-    new: dict[Node, Node] = {}
-    # Each node of a chain that only its successor reads, as (product, bias).
+    # Each link of a chain that only the next link reads, as (product, bias).
     chains: dict[Node, tuple[Node, Node | None]] = {}
-    for node in graph.nodes:
-        new[node] = node.on(*(new[x] for x in node.inputs))
+    origins: dict[Node, Node] = {}
+
+    def rule(old: Node, node: Node) -> Node:
         if node.op in ("matmul", "conv", "conv_transpose") and node.dtype == F32:
-            chains[node] = new[node], None
-        elif node.op in ("add", "subtract", "multiply"):
-            x, other = (
-                node.inputs[::-1]
-                if node.op != "subtract" and is_constant(node.inputs[0])
-                else node.inputs
-            )
-            is_link = x in chains and len(graph.users[x]) == 1 and x not in graph.outputs
-            if is_link and (chain := _extended(*chains[x], node.op, other)):
-                chains[node] = product, bias = chain
-                new[node] = product if bias is None else product + bias
-    labels = {new[node]: label for node, label in graph.labels.items() if node in new}
-    for node, (product, _) in chains.items():
-        if node.kind != "product" and (label := _label(graph, node, chains)):
-            labels.setdefault(product, label)
-    return Graph(graph.inputs, tuple(new[y] for y in graph.outputs), labels)
+            chains[old], origins[node] = (node, None), old
+        if node.op not in ("add", "subtract", "multiply"):
+            return node
+        is_swapped = node.op != "subtract" and old.inputs[1] in chains
+        x, other = old.inputs[::-1] if is_swapped else old.inputs
+        is_link = x in chains and len(graph.users[x]) == 1 and x not in graph.outputs
+        if not (is_link and (chain := _extended(*chains[x], node.op, other))):
+            return node
+        chains[old] = product, bias = chain
+        origins[product] = origins[chains[x][0]]
+        return product if bias is None else product + bias
 
-
-def _label(graph: Graph, node: Node, chains: dict[Node, tuple[Node, Node | None]]) -> str | None:
-    """That of the product with which a chain begins, or of the nearest node that has one."""
-    label = graph.labels.get(node)
-    while node.kind != "product":
-        node = next(x for x in node.inputs if x in chains)
-        label = graph.labels.get(node, label)
-    return label
+    folded = graph.mapped(rule)
+    named = {new: graph.labels[old] for new, old in origins.items() if old in graph.labels}
+    return Graph(folded.inputs, folded.outputs, {**folded.labels, **named})
 
 
 def _extended(

@@ -14,18 +14,16 @@ def merge_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.op == "matmul" and node.ndim == 2 and is_constant(node.inputs[1]):
             siblings.setdefault(node.inputs[0], []).append(node)
-    new: dict[Node, Node] = {}
-    labels: dict[Node, str] = {}
-    for node in graph.nodes:
-        group = siblings.get(node.inputs[0], []) if node.op == "matmul" else []
-        if node in new:
-            continue
-        if node in group and 1 < len(group) <= _MOST_MERGED:
-            computed = new[node.inputs[0]] @ concat([each.inputs[1] for each in group], 1)
-            parts = split(computed, [each.shape[1] for each in group], 1)
-            new.update(zip(group, parts, strict=True))
-        else:
-            computed = new[node] = node.on(*(new[x] for x in node.inputs))
-        if label := graph.labels.get(node):
-            labels[computed] = label
-    return Graph(graph.inputs, tuple(new[y] for y in graph.outputs), labels)
+
+    def rule(old: Node, node: Node) -> Node:
+        group = siblings.get(old.inputs[0], []) if old.op == "matmul" else []
+        if old not in group or not 1 < len(group) <= _MOST_MERGED:
+            return node
+        if old not in parts:
+            merged = node.inputs[0] @ concat([each.inputs[1] for each in group], 1)
+            columns = split(merged, [each.shape[1] for each in group], 1)
+            parts.update(zip(group, columns, strict=True))
+        return parts[old]
+
+    parts: dict[Node, Node] = {}
+    return graph.mapped(rule)

@@ -1,7 +1,7 @@
 """Every product becomes one on panels, which the GEMM tile runs, or a plain sum."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.attr import FpMath
@@ -39,24 +39,12 @@ _NARROW[FpMath.any] = DataType.bf16
 def products_on_panels(graph: Graph, lanes: int, fpmath: FpMath = FpMath.strict) -> Graph:
     """`fpmath` narrows constant weights. Sums stay f32."""
     product = _Product(lanes, _NARROW.get(fpmath))
-    new: dict[Node, Node] = {}
-    labels: dict[Node, str] = {}
-    for node in graph.nodes:
-        inputs = [new[x] for x in node.inputs]
-        if node.op == "matmul":
-            new[node] = product.matmul(*inputs)
-        elif node.op == "conv":
-            new[node] = product.conv(*inputs, **node.attrs)
-        elif node.op == "conv_transpose":
-            new[node] = product.conv_transpose(*inputs, **node.attrs)
-        else:
-            new[node] = node.on(*inputs)
-        if label := graph.labels.get(node):
-            computed = new[node]
-            while computed.kind == "view" and node.kind != "view":
-                computed = computed.inputs[0]
-            labels[computed] = label
-    return Graph(graph.inputs, tuple(new[y] for y in graph.outputs), labels)
+    rules: dict[str, Callable[..., Node]] = {
+        "matmul": product.matmul,
+        "conv": product.conv,
+        "conv_transpose": product.conv_transpose,
+    }
+    return graph.rewritten(lambda x: rules[x.op](*x.inputs, **x.attrs) if x.op in rules else x)
 
 
 class _Product:

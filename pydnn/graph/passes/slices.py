@@ -9,7 +9,7 @@ from pydnn.core.arithmetic import ceil_div
 from pydnn.core.sizes import Dim
 from pydnn.graph.graph import Graph
 from pydnn.graph.node import Node, reshape, volume, with_axis
-from pydnn.graph.operators.moves import concat
+from pydnn.graph.operators.moves import concat, pad
 from pydnn.graph.operators.views import narrow, transpose
 
 _DEEPEST = 64
@@ -23,12 +23,12 @@ def sink_slices(graph: Graph) -> Graph:
 
 
 def sliced(x: Node, axis: int, start: Dim, count: Dim, step: int = 1) -> Node:
-    """`narrow`, on the parts if x is a concatenation or a view of one."""
+    """`narrow`, on the parts if x is a concatenation, a padding or a view of one."""
 
     @functools.cache
     def sunk(x: Node, axis: int, start: Dim, count: Dim, depth: int) -> Node:
         plain = narrow(x, axis, start, count, step)
-        if plain is x or count == 0 or depth == _DEEPEST or not _leads_to_concat(x):
+        if plain is x or count == 0 or depth == _DEEPEST or not _is_assembled(x):
             return plain
         inner = x.inputs[0]
         if x.op == "transpose":
@@ -38,6 +38,15 @@ def sliced(x: Node, axis: int, start: Dim, count: Dim, step: int = 1) -> Node:
             same = _same_axis(x, axis)
             below = None if same is None else sunk(inner, same, start, count, depth + 1)
             return plain if below is None else reshape(below, with_axis(x.shape, axis, count))
+        if x.op == "pad":
+            widths = [*x.attrs["widths"]]
+            (before, after), widths[axis] = widths[axis], (0, 0)
+            ends = start - before, inner.shape[axis] + before - 1 - start - (count - 1) * step
+            is_inside = step > 0 and all(isinstance(n, int) and n >= 0 for n in ends)
+            if (before, after) == (0, 0) or is_inside:
+                below = sunk(inner, axis, start - before, count, depth + 1)
+                return pad(below, widths, x.attrs["value"])
+            return plain
         if (along := x.attrs["axis"]) != axis:
             return concat([sunk(part, axis, start, count, depth + 1) for part in x.inputs], along)
         numbers = [start, count, *(part.shape[axis] for part in x.inputs)]
@@ -53,10 +62,10 @@ def sliced(x: Node, axis: int, start: Dim, count: Dim, step: int = 1) -> Node:
     return sunk(x, axis, start, count, 0)
 
 
-def _leads_to_concat(x: Node) -> bool:
+def _is_assembled(x: Node) -> bool:
     while x.op in ("reshape", "transpose"):
         x = x.inputs[0]
-    return x.op == "concat"
+    return x.op in ("concat", "pad")
 
 
 def _same_axis(reshaped: Node, axis: int) -> int | None:
