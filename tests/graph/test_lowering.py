@@ -57,6 +57,14 @@ CASES = {
         lambda x: pooled("max", G.pad(x, [(0, 0), (2, 1), (4, 1), (0, 0)], -np.inf), 3, 2),
         (1, 13, 14, 20),
     ),
+    "layers in blocks": (
+        lambda x: G.softmax(
+            G.reshape(convolution(x.shape, (9, 5, 3), pads=(1, 2))[0](x), (203, 9 * 14))
+            @ weights(126, 70),
+            [1],
+        ),
+        (203, 5, 13),
+    ),
     "norm": (lambda x: G.standardize(x, [0, 2], 1e-5) * weights(5), (3, 4, 5)),
     "integer reductions": (lambda x: [G.reduce(op, x, [1]) for op in ("min", "prod")], s64(2, 5)),
     "no terms": (lambda x: [G.reduce("sum", x, [1]), x + 1], (3, 0)),

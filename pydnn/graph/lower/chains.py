@@ -1,18 +1,35 @@
-"""Passes over the same rows, as in a softmax or a norm, go through them a block at a time.
+"""Steps that work on the same rows go through them together, a block at a time.
 
-Each block then stays in the cache from pass to pass, and threads need not wait for each other. Nor
-need they between the copies that put one tensor together.
+The passes of a softmax are such steps, and so are the layers of a network over a batch. A block
+stays in the cache from step to step, and threads need not wait for each other. Nor need they
+between the copies that put one tensor together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from pydnn.codegen.isa import Isa
+from pydnn.codegen.gemm import tile_rows
+from pydnn.codegen.isa import Isa, l2_bytes
+from pydnn.core.arithmetic import ceil_div, round_up
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower.buffers import Buffer, View
-from pydnn.graph.lower.steps import Chain, Group, Nest, Role, Step
+from pydnn.graph.lower.steps import Axis, Chain, Group, Nest, Role, Step
 from pydnn.graph.lower.tiling import WIDEST, tiling
 
 _BLOCK_ELEMENTS = 2048  # a few such blocks fit the first cache of any core
+_TILES_PER_BLOCK = 4  # so that a product's weights are read seldom enough
+_LONGEST = 32
+
+
+class _Link(NamedTuple):
+    nest: Nest
+    axis: int
+    """Its loop over the rows."""
+
+    def size(self, *roles: Role) -> int:
+        """Of its other loops, of those that have these roles."""
+        axes = (axis for role in roles for axis in self.nest.axes(role) if axis != self.axis)
+        return max(1, example(self.nest.size(axes)))
 
 
 def chained(steps: Sequence[Step], isa: Isa, threads: int) -> list[Step]:
@@ -20,10 +37,10 @@ def chained(steps: Sequence[Step], isa: Isa, threads: int) -> list[Step]:
     at = 0
     while at < len(steps):
         first = steps[at]
-        axes = first.axes(Role.FREE) if isinstance(first, Nest) and first.epilogue else []
-        chains = filter(None, (_longest(steps, at, axis, isa, threads) for axis in axes))
+        counts = [first.sizes[a] for a in first.axes(Role.FREE)] if isinstance(first, Nest) else []
+        chains = filter(None, (_longest(steps, at, rows, isa, threads) for rows in counts))
         chain = max(chains, key=lambda each: (len(each.nests), example(each.rows)), default=None)
-        group = chain or _parts_of_one_tensor(steps[at:])
+        group = chain or _parts_of_one_tensor(steps[at : at + _LONGEST])
         done.append(group or first)
         at += len(group.nests) if group else 1
     return done
@@ -40,34 +57,52 @@ def _parts_of_one_tensor(steps: Sequence[Step]) -> Group | None:
     return Group(tuple(nests)) if len(nests) > 1 else None
 
 
-def _longest(steps: Sequence[Step], at: int, axis: int, isa: Isa, threads: int) -> Chain | None:
-    nests, axes = list[Nest](), list[int]()
-    for nest in steps[at:]:
-        if not isinstance(nest, Nest) or not _can_step(nest, isa):
-            break
-        free = nest.axes(Role.FREE) if nests else [axis]
-        row = next((a for a in free if not nests or _follows(nest, a, nests, axes)), None)
-        if row is None:
-            break
-        nests.append(nest)
-        axes.append(row)
-    if len(nests) < 2:
+def _longest(steps: Sequence[Step], at: int, rows: Dim, isa: Isa, threads: int) -> Chain | None:
+    count, height = example(rows), tile_rows(isa.geometry)
+    if count % threads and count < height * threads:
         return None
-    rows, pairs = nests[0].sizes[axis], [*zip(nests, axes, strict=True)]
-    grain = WIDEST * isa.lanes if any(tiling(n, isa).lane_axis == a for n, a in pairs) else 1
-    width = max(example(n.size(b for b in range(len(n.sizes)) if b != a)) for n, a in pairs)
-    block = max(1, _BLOCK_ELEMENTS // max(1, width * grain)) * grain
-    if example(rows) < 2 * threads * block:
+    links: list[_Link] = []
+    for nest in steps[at : at + _LONGEST]:
+        if not isinstance(nest, Nest) or not _is_plain(nest):
+            break
+        link = next((each for each in _ways(nest, rows) if _follows(each, links, isa)), None)
+        # With fewer rows than a tile for each, threads had better divide a product's columns.
+        if link is None or (nest.is_product and count * link.size(Role.FREE) < height * threads):
+            break
+        links.append(link)
+    while links and not any(links[-1].nest.reads & link.nest.writes for link in links[:-1]):
+        links.pop()
+    if not links or count * max(link.size(*Role) for link in links) < 4 * threads * _BLOCK_ELEMENTS:
         return None
-    later = {buffer for step in steps[at + len(nests) :] for buffer in step.reads}
-    own = {b for nest in nests for b in nest.writes if b.is_temporary and b not in later}
-    return Chain(tuple(_through_the_result(nests, axes, own)), tuple(axes), block, frozenset(own))
+    grain, block = _block(links, isa)
+    if count < grain * threads:
+        return None
+    nests, axes = [link.nest for link in links], [link.axis for link in links]
+    others = [*steps[:at], *steps[at + len(links) :]]
+    shared = {buffer for step in others for buffer in step.reads | step.writes}
+    own = {b for nest in nests for b in nest.writes if b.is_temporary and b not in shared}
+    nests = _through_the_result(nests, own)
+    return Chain(tuple(nests), tuple(axes), grain, block, frozenset(own))
 
 
-def _through_the_result(nests: list[Nest], axes: list[int], own: set[Buffer]) -> list[Nest]:
+def _block(links: Sequence[_Link], isa: Isa) -> tuple[int, int]:
+    """At multiples of how many rows to cut, and how many make a block."""
+    products = [link for link in links if link.nest.is_product]
+    grain, block = 1, _BLOCK_ELEMENTS // max(link.size(*Role) for link in links)
+    if products:
+        grain = ceil_div(tile_rows(isa.geometry), min(link.size(Role.FREE) for link in products))
+        weights = sum(link.nest.weight_bytes for link in products)
+        block = max(block, grain * _TILES_PER_BLOCK * (1 + 2 * example(weights) // l2_bytes()))
+    if any(tiling(link.nest, isa).lane_axis == link.axis for link in links):
+        grain = round_up(grain, isa.lanes)
+        block = max(block, WIDEST * isa.lanes)
+    return grain, round_up(max(block, 1), grain)
+
+
+def _through_the_result(nests: list[Nest], own: set[Buffer]) -> list[Nest]:
     """If the last pass only rescales what the one before it stores, that goes where the result
     will. The result's lines are then fetched while there is arithmetic to do."""
-    last, axis = nests[-1], axes[-1]
+    last = nests[-1]
     *loads, result = last.views
     passed = [view for view in loads if view.buffer in own and view.strides == result.strides]
     is_safe = (
@@ -75,44 +110,91 @@ def _through_the_result(nests: list[Nest], axes: list[int], own: set[Buffer]) ->
         and len(last.writes) == 1
         and all(buffer in own or buffer.constant is not None for buffer in last.reads)
     )
-    if not (is_safe and passed and _rows(result, last, axis)):
+    if not (is_safe and passed):
         return nests
     old = passed[0]
-    if old.buffer not in nests[-2].writes or old.buffer.dtype != result.buffer.dtype:
+    uses = [view for nest in nests for view in nest.views if view.buffer is old.buffer]
+    is_handed_on = len(uses) == 2 and old.buffer in nests[-2].writes and not nests[-2].is_product
+    is_whole = old.buffer.size == last.size(range(len(last.sizes))) * old.buffer.dtype.itemsize
+    if not (is_handed_on and is_whole) or old.buffer.dtype != result.buffer.dtype:
         return nests
 
     def moved(view: View) -> View:
-        return View(*result[:2], view.strides) if view.buffer is old.buffer else view
+        return (
+            View(result.buffer, result.offset + view.offset - old.offset, view.strides)
+            if view.buffer is old.buffer
+            else view
+        )
 
     return [nest.with_views(moved) for nest in nests]
 
 
-def _can_step(nest: Nest, isa: Isa) -> bool:
-    is_plain = all(
+def _is_plain(nest: Nest) -> bool:
+    return Role.SERIAL not in nest.roles and all(
         each.op != "within" and len(each.operands) <= (each.op == "store")
         for each in nest.statements
         if each.view
     )
-    return is_plain and set(nest.roles) <= {Role.FREE, Role.REDUCED} and tiling(nest, isa).rows == 1
 
 
-def _follows(nest: Nest, axis: int, nests: Sequence[Nest], axes: Sequence[int]) -> bool:
-    """Whether it reads what those write, and for each row only what they write for that row."""
-    if nest.sizes[axis] != nests[0].sizes[axes[0]]:
+def _ways(nest: Nest, rows: Dim) -> Iterator[_Link]:
+    """With each loop that runs over so many rows, or that can be split to."""
+    free = nest.axes(Role.FREE)
+    yield from (_Link(nest, axis) for axis in free if nest.sizes[axis] == rows)
+    for axis in free:
+        each = nest.sizes[axis] // rows
+        if isinstance(each, int) and each > 1 and each * rows == nest.sizes[axis]:
+            sizes = [rows, *(each if a == axis else n for a, n in enumerate(nest.sizes))]
+            axes: list[Axis] = [(axis, each), *((a, 1) for a in range(len(nest.sizes)))]
+            yield _Link(nest.reindexed(sizes, axes), 0)
+
+
+def _follows(link: _Link, earlier: Sequence[_Link], isa: Isa) -> bool:
+    """Whether for each row it touches only what the others write for that row."""
+    nest, axis = link
+    if nest.is_product and nest.weights.strides[axis] != 0:
         return False
-    pairs = [
-        (_rows(each.view, earlier, row), _rows(view, nest, axis))
-        for earlier, row in zip(nests, axes, strict=True)
-        for each in earlier.statements
-        if each.view and each.op == "store" and each.view.buffer in nest.reads
-        for view in nest.views
-        if view.buffer is each.view.buffer
+    touched = [(view, link) for view in nest.views]
+    written = [
+        (each.view, other)
+        for other in earlier
+        for each in other.nest.statements
+        if each.view and each.op == "store"
     ]
-    return bool(pairs) and all(written and written == read for written, read in pairs)
+    is_local = all(
+        _same_rows(*ours, *theirs)
+        for ours in touched
+        for theirs in written
+        if ours[0].buffer is theirs[0].buffer
+    )
+    chosen = tiling(nest, isa)  # a last tile that overlaps would reach into another block
+    return is_local and axis not in (
+        chosen.row_axis,
+        chosen.lane_axis if chosen.is_square else None,
+    )
 
 
-def _rows(view: View, nest: Nest, axis: int) -> tuple[Dim, Dim, frozenset[tuple[Dim, Dim]]] | None:
-    """Where the rows begin, their pitch, and the loops through one."""
-    loops = enumerate(zip(nest.sizes, view.strides, strict=True))
-    within = frozenset((size, stride) for a, (size, stride) in loops if a != axis and stride != 0)
-    return (view.offset, view.strides[axis], within) if view.strides[axis] != 0 else None
+def _same_rows(a: View, its: _Link, b: View, other: _Link) -> bool:
+    pitch = a.strides[its.axis]
+    if pitch == 0 or pitch != b.strides[other.axis]:
+        return False
+    loops = [_loops_in_a_row(a, its), _loops_in_a_row(b, other)]
+    if (a.offset, loops[0]) == (b.offset, loops[1]):
+        return True
+    ends = [
+        view.offset + sum((size - 1) * step for size, step in row if (example(step) > 0) == is_last)
+        for view, row in zip((a, b), loops, strict=True)
+        for is_last in (False, True)
+    ]
+    is_fixed = all(isinstance(number, int) for number in (pitch, *ends))
+    return is_fixed and all(0 <= end < pitch for end in ends)
+
+
+def _loops_in_a_row(view: View, link: _Link) -> list[tuple[Dim, Dim]]:
+    nest = link.nest
+    loops = [
+        pair for a, pair in enumerate(zip(nest.sizes, view.strides, strict=True)) if a != link.axis
+    ]
+    if nest.is_product and view is nest.body[0].view:
+        loops += nest.depth_loops
+    return sorted(((size, step) for size, step in loops if step != 0), key=repr)

@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.compile import kernel
-from pydnn.codegen.dsl import I64, Arguments, microseconds
 from pydnn.codegen.isa import Isa, current_isa
 from pydnn.codegen.runtime import (
     KernelFailure,
@@ -29,8 +27,9 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import address_of
 from pydnn.graph.graph import Graph
 from pydnn.graph.lower.context import Context
+from pydnn.graph.lower.profiling import FIRST_STEP, IDLE, Stopwatch
 from pydnn.graph.lower.program import arguments_for, stages, steps_of
-from pydnn.graph.lower.steps import Opaque
+from pydnn.graph.lower.steps import Opaque, Step
 from pydnn.graph.passes import prepared
 
 _PROFILE_SECONDS = 0.2
@@ -74,14 +73,14 @@ class Runner:
         """The mean of many calls."""
         program = self._find(True)
         timings = program.result.timings
-        clocks, ticks = np.zeros(len(timings) + 1, np.int64), np.zeros(len(timings))
-        self._run(program, [*inputs, clocks])
-        calls, first, start = 0, int(clocks[-1]), time.perf_counter()
+        counters = np.zeros(FIRST_STEP + len(timings), np.int64)
+        self._run(program, [*inputs, counters])
+        counters[IDLE:], calls, start = 0, 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < _PROFILE_SECONDS or not calls:
-            self._run(program, [*inputs, clocks])
-            ticks, calls = ticks + np.diff(clocks), calls + 1
+            self._run(program, [*inputs, counters])
+            calls += 1
         # The program's clock runs at a rate of its own.
-        seconds = ticks / calls * elapsed / max(1, int(clocks[-1]) - first)
+        seconds = counters[FIRST_STEP:] / max(1, counters[IDLE:].sum()) * elapsed / calls
         return [each._replace(seconds=float(t)) for each, t in zip(timings, seconds, strict=True)]
 
     def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
@@ -130,30 +129,22 @@ def _plan(
     planning: Planning,
     key: tuple[Hashable, bool],
 ) -> list[Node]:
-    graph, context = build(key[0]), Context(planning, isa, fpmath)
+    graph, is_timed = build(key[0]), key[1]
     outputs, inputs = (arguments_for(nodes, planning) for nodes in (graph.outputs, graph.inputs))
-    ready = prepared(graph, isa.lanes, fpmath)
+    stopwatch = Stopwatch(isa, planning.argument()) if is_timed else None
+    context, ready = (
+        Context(planning, isa, fpmath, stopwatch=stopwatch),
+        prepared(graph, isa.lanes, fpmath),
+    )
     parts = stages(steps_of(ready, inputs, outputs, context), context)
-    timings = [
-        Timing(
-            step.description,
-            tuple(dict.fromkeys(filter(None, map(ready.labels.get, step.nodes)))),
-            not isinstance(step, Opaque) or step.is_native,
-            0.0,
-        )
-        for step, _, _ in parts
-    ]
+    timings = [_timing(step, ready) for step in stopwatch.steps] if stopwatch else []
     planning.result = _Built(graph, context.failures, timings)
     planning.shapes += [y.shape for y in graph.outputs]
     planning.cycles = sum(part.cycles for part in parts)
-    if not key[1]:
-        return [node for part in parts for node in part.nodes]
-    clocks = planning.argument()
-    reads = [_read_clock(isa)(to=clocks.plus(n * I64.size)) for n in range(len(parts) + 1)]
-    timed = ((*part.nodes, read) for part, read in zip(parts, reads[1:], strict=True))
-    return [reads[0], *(node for nodes in timed for node in nodes)]
+    planning.prologue += [stopwatch.start()] if stopwatch else []
+    return [node for part in parts for node in part.nodes]
 
 
-@kernel
-def _read_clock(args: Arguments, isa: Isa) -> None:
-    args.pointer("to").store(microseconds())
+def _timing(step: Step, graph: Graph) -> Timing:
+    labels = tuple(dict.fromkeys(filter(None, map(graph.labels.get, step.nodes))))
+    return Timing(step.description, labels, not isinstance(step, Opaque) or step.is_native, 0.0)

@@ -27,6 +27,7 @@ from pydnn.codegen.dsl import (
     fma,
     intrinsic,
     loop,
+    minimum,
     shuffle,
     when,
 )
@@ -62,6 +63,10 @@ class Line(NamedTuple):
     attrs: tuple[Any, ...]
     slot: int | None
     """Its place among the kernel's views, or for a check among its failures."""
+
+    @property
+    def is_access(self) -> bool:
+        return self.op in ("load", "store", "count")
 
 
 class Code(NamedTuple):
@@ -124,6 +129,24 @@ class Memory(Protocol):
 
     def load(self, line: Line, shift: Value | None) -> Value: ...
     def store(self, line: Line, value: Value, shift: Value | None) -> None: ...
+
+
+def places_of(args: Arguments, lines: Sequence[Line]) -> list[Pointer]:
+    """Where each view begins."""
+    given = args.scope("places")
+    return [
+        Pointer.at(given.integer(slot)) if line.op == "count" else given.pointer(slot)
+        for slot, line in enumerate(line for line in lines if line.is_access)
+    ]
+
+
+def at_this_step(
+    args: Arguments, places: Sequence[Pointer], rows: Value
+) -> tuple[list[Pointer], Value]:
+    """Where a chain's block begins, and how many of the rows it has."""
+    pitches = args.integers("pitches", len(places))
+    moved = [at.plus_bytes(args.step * pitch) for at, pitch in zip(places, pitches, strict=True)]
+    return moved, minimum(rows - args.step, args.integer("block"))
 
 
 def run(

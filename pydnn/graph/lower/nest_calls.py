@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydnn.codegen.compile import Call
-from pydnn.codegen.runtime import Repeat
 from pydnn.core.arithmetic import Interval, ceil_div, divide
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower import nest_kernel
@@ -16,7 +15,7 @@ from pydnn.graph.lower.borders import regions
 from pydnn.graph.lower.buffers import COUNTING, Locate, View
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.expressions import Code
-from pydnn.graph.lower.steps import Chain, Nest, Role
+from pydnn.graph.lower.steps import Nest, Role
 from pydnn.graph.lower.tiling import MOST_TAPS, WIDEST, Tiling, tiling
 from pydnn.graph.node import F32
 
@@ -43,20 +42,13 @@ def nest_tasks(
     return [[*filter(None, task)] for task in itertools.zip_longest(*calls)]
 
 
-def chain_tasks(chain: Chain, threads: int, context: Context, locate: Locate) -> list[list[Repeat]]:
-    def call(nest: Nest, axis: int, rows: Interval) -> Call:
-        chosen = tiling(nest, context.isa)
-        nest, order = _in_loop_order(nest.part(axis, rows.start, rows.size), chosen)
-        axis = order.index(axis)
-        kernel, arguments, _ = _call(nest, chosen, order, context, locate, axis)
-        pitches = tuple(0 if v.buffer in chain.own else v.strides[axis] for v in nest.views)
-        return kernel(arguments, block=chain.block, pitches=pitches)
-
-    def task(rows: Interval) -> list[Repeat]:
-        body = [call(*pair, rows) for pair in zip(chain.nests, chain.axes, strict=True)]
-        return [Repeat(body, ceil_div(rows.size, chain.block), chain.block, from_zero=True)]
-
-    return [task(rows) for rows in divide(chain.rows, threads, chain.block)]
+def stepped_nest_call(
+    nest: Nest, axis: int, rows: Interval, context: Context, locate: Locate
+) -> Call:
+    """For a chain."""
+    chosen = tiling(nest, context.isa)
+    nest, order = _in_loop_order(nest.part(axis, rows.start, rows.size), chosen)
+    return _call(nest, chosen, order, context, locate, order.index(axis))
 
 
 def _calls(nest: Nest, threads: int, context: Context, locate: Locate) -> list[Call]:

@@ -31,7 +31,16 @@ from pydnn.codegen.dsl import (
 )
 from pydnn.codegen.gemm import transposed
 from pydnn.codegen.isa import Isa
-from pydnn.graph.lower.expressions import Lanes, Line, loaded, register_type, run, stored
+from pydnn.graph.lower.expressions import (
+    Lanes,
+    Line,
+    at_this_step,
+    loaded,
+    places_of,
+    register_type,
+    run,
+    stored,
+)
 from pydnn.graph.node import TABLE
 from pydnn.graph.operators.reductions import COMBINE, identity
 
@@ -117,17 +126,11 @@ class _Nest:
         ]
         self._strides = [*zip(*by_view, strict=True)]
         self._end = next((n for n, x in enumerate(form.lines) if x.op in COMBINE), len(form.lines))
-        places, accesses = args.scope("places"), [x for x in form.lines if x.op in _ACCESSES]
-        pointers = tuple(
-            Pointer.at(places.integer(n)) if x.op == "count" else places.pointer(n)
-            for n, x in enumerate(accesses)
-        )
+        pointers = places_of(args, form.lines)
         if (axis := form.stepped_axis) is not None:
-            block, pitches = args.integer("block"), args.integers("pitches", len(pointers))
-            size = minimum(self._sizes[axis] - args.step, block)
+            pointers, size = at_this_step(args, pointers, as_value(self._sizes[axis]))
             self._sizes = (*self._sizes[:axis], size, *self._sizes[axis + 1 :])
-            pointers = tuple(map(Pointer.plus_bytes, pointers, (args.step * n for n in pitches)))
-        self._start = _Cursor(pointers, (0,) * len(pointers))
+        self._start = _Cursor(tuple(pointers), (0,) * len(pointers))
         self._held = {
             index: loaded(line, pointers[line.slot], 0, Lanes(1))
             for index, line in enumerate(form.lines)
@@ -296,9 +299,6 @@ class _Nest:
                 square = transposed([lanes.spread(values[line.operands[0]]) for values in rows])
                 for at, value in zip(places, square, strict=True):
                     stored(line, at, size, lanes, value)
-
-
-_ACCESSES = ("load", "store", "count")
 
 
 class _Totals:

@@ -71,10 +71,10 @@ PRECISIONS = {
 class _Gemm:
     """A product's loops by their use, and what its parts cost."""
 
-    def __init__(self, nest: Nest, context: Context) -> None:
-        self.nest, self._lanes = nest, context.isa.lanes
+    def __init__(self, nest: Nest, context: Context, outermost: int | None = None) -> None:
+        self.nest, self._lanes, self.is_stepped = nest, context.isa.lanes, outermost is not None
         views, free = nest.views, nest.axes(Role.FREE)
-        free.sort(key=lambda axis: -abs(example(views[-1].strides[axis])))
+        free.sort(key=lambda axis: (axis != outermost, -abs(example(views[-1].strides[axis]))))
         self.row_axes = [axis for axis in free if views[WEIGHTS].strides[axis] == 0]
         self.group_axes = [axis for axis in free if axis not in self.row_axes]
         (self.column_axis,) = nest.axes(Role.COLUMNS)
@@ -137,6 +137,14 @@ def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Cal
     ]
 
 
+def stepped_product_calls(
+    nest: Nest, axis: int, rows: Interval, context: Context, locate: Locate
+) -> list[Call]:
+    """For a chain."""
+    gemm = _Gemm(nest := nest.part(axis, rows.start, rows.size), context, axis)
+    return _calls(gemm, nest, Interval(0, gemm.rows), Interval(0, gemm.columns), context, locate)
+
+
 def _calls(
     gemm: _Gemm, nest: Nest, rows: Interval, columns: Interval, context: Context, locate: Locate
 ) -> list[Call]:
@@ -154,7 +162,8 @@ def _calls(
         len(axes),
         len(gemm.group_axes),
         0 if gemm.columns % lanes == 0 else None,
-        results > l2_bytes() // 2,
+        results > l2_bytes() // 2 and not gemm.is_stepped,
+        gemm.is_stepped,
     )
     run, segments = _segments(gemm.depth_loops)
     table, filling = _offsets(segments, context)
@@ -165,7 +174,7 @@ def _calls(
         "product": Product(tiles, NOWHERE, gemm.panel_pitch, Count(run), count, table),
         "rows": rows,
         "columns": columns,
-        "block": _block(gemm, rows.size, example(columns.size), context),
+        "blocking": _block(gemm, rows.size, example(columns.size), context),
         "row_sizes": row_sizes,
         "row_strides": row_strides,
         "column_strides": tuple(view.strides[gemm.column_axis] for view in views),

@@ -7,6 +7,7 @@ nothing. A row's operand stays where it lies: each contiguous run of it is one s
 
 import contextlib
 import enum
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ from pydnn.codegen.dsl import (
 )
 from pydnn.codegen.gemm import PANEL, Tiles, prefetch_run
 from pydnn.codegen.isa import Isa
-from pydnn.graph.lower.expressions import Lanes, Line, loaded, run, stored
+from pydnn.graph.lower.expressions import Lanes, Line, at_this_step, loaded, places_of, run, stored
 
 MOST_VECTORS = 8
 """Columns in a block. The lines of a tile's results are prefetched at once, so they must be few."""
@@ -57,6 +58,8 @@ class Form(NamedTuple):
     tail: int | None
     """The columns of the last vector, if they are known: 0 for none."""
     prefetches: bool
+    is_stepped: bool
+    """In a chain, a call takes only the block of the outermost loop at the current step."""
 
 
 class _Rows:
@@ -100,14 +103,14 @@ class _Vector(NamedTuple):
 @kernel
 def product(args: Arguments, isa: Isa, form: Form) -> None:
     """A range of the rows, by a range of the columns, for all groups."""
-    accesses = [line for line in form.lines if line.op in ("load", "store", "count")]
-    given, slots = args.scope("places"), range(len(accesses))
-    places = [
-        Pointer.at(given.integer(n)) if line.op == "count" else given.pointer(n)
-        for n, line in enumerate(accesses)
-    ]
+    accesses = [line for line in form.lines if line.is_access]
+    places, slots = places_of(args, form.lines), range(len(accesses))
     (first, stop), (left, right) = args.integers("rows", 2), args.integers("columns", 2)
-    block_rows, block_columns = args.integers("block", 2)
+    block_rows, block_columns = args.integers("blocking", 2)
+    if form.is_stepped:
+        outermost, *inner = args.integers("row_sizes", form.row_loops)
+        places, count = at_this_step(args, places, outermost)
+        stop = math.prod(inner, start=count)
     tile = _Tile(args, isa, form, accesses)
     with loop(first, stop, block_rows, is_outer=True) as block, contextlib.ExitStack() as groups:
         for axis in range(form.group_loops):

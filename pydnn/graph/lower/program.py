@@ -14,6 +14,7 @@ from pydnn.codegen.runtime import (
     Branch,
     NumpyStep,
     Planning,
+    Repeat,
     Tensor,
     While,
     at_step_zero,
@@ -21,6 +22,7 @@ from pydnn.codegen.runtime import (
     parallel,
     useful_threads,
 )
+from pydnn.core.arithmetic import Interval, ceil_div, divide
 from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, Size, symbol, symbols_in
 from pydnn.graph.evaluation import value_of
@@ -31,8 +33,8 @@ from pydnn.graph.lower.buffers import Locate, View, resident
 from pydnn.graph.lower.chains import chained
 from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.fusion import fused
-from pydnn.graph.lower.nest_calls import chain_tasks, nest_cycles, nest_tasks
-from pydnn.graph.lower.product_calls import product_cycles, product_tasks
+from pydnn.graph.lower.nest_calls import nest_cycles, nest_tasks, stepped_nest_call
+from pydnn.graph.lower.product_calls import product_cycles, product_tasks, stepped_product_calls
 from pydnn.graph.lower.selection import selected
 from pydnn.graph.lower.steps import Chain, Group, Nest, Opaque, Step
 from pydnn.graph.node import Node, Type, parameter
@@ -78,20 +80,41 @@ def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
             return planning.resident(resident(buffer.constant)).plus(view.offset)
         return (buffer.address or addresses[buffer]).plus(view.offset)
 
-    def stage(step: Step) -> Stage:
-        if isinstance(step, Opaque):
-            return Stage(step, step.program(locate), step.cycles)
-        if isinstance(step, Nest) and step.is_product:
-            nodes = parallel(product_tasks(step, context, locate))
-            return Stage(step, nodes, product_cycles(step, context))
-        nests = step.nests if isinstance(step, Group) else [step]
-        cycles = sum(nest_cycles(nest, context) for nest in nests)
-        threads = useful_threads(cycles, planning.threads)
-        if isinstance(step, Chain):
-            return Stage(step, parallel(chain_tasks(step, threads, context, locate)), cycles)
-        return Stage(step, parallel(nest_tasks(nests, threads, context, locate)), cycles)
+    def timed(stage: Stage) -> Stage:
+        last = stage.step.nests[-1] if isinstance(stage.step, Chain) else stage.step
+        return stage._replace(nodes=[*stage.nodes, *context.timing(last)])
 
-    return [stage(step) for step in steps]
+    return [timed(_stage(step, context, locate)) for step in steps]
+
+
+def _stage(step: Step, context: Context, locate: Locate) -> Stage:
+    if isinstance(step, Opaque):
+        return Stage(step, step.program(locate), step.cycles)
+    nests = step.nests if isinstance(step, Group) else [step]
+    cycles = sum((product_cycles if x.is_product else nest_cycles)(x, context) for x in nests)
+    if isinstance(step, Nest) and step.is_product:
+        return Stage(step, parallel(product_tasks(step, context, locate)), cycles)
+    threads = useful_threads(cycles, context.planning.threads)
+    if isinstance(step, Chain):
+        first, *rest = divide(step.rows, threads, step.grain)
+        untimed = dataclasses.replace(context, stopwatch=None)
+        tasks = [_blocks(step, cut, untimed, locate) for cut in rest]
+        return Stage(step, parallel([_blocks(step, first, context, locate), *tasks]), cycles)
+    return Stage(step, parallel(nest_tasks(nests, threads, context, locate)), cycles)
+
+
+def _blocks(chain: Chain, rows: Interval, context: Context, locate: Locate) -> list[runtime.Node]:
+    body = []
+    for nest, axis in zip(chain.nests, chain.axes, strict=True):
+        *before, (kernel, arguments, _) = (
+            stepped_product_calls(nest, axis, rows, context, locate)
+            if nest.is_product
+            else [stepped_nest_call(nest, axis, rows, context, locate)]
+        )
+        pitches = tuple(0 if v.buffer in chain.own else v.strides[axis] for v in nest.views)
+        body += *before, kernel(arguments, block=chain.block, pitches=pitches)
+        body += context.timing(nest)
+    return [Repeat(body, ceil_div(rows.size, chain.block), chain.block, from_zero=True)]
 
 
 def lowered(

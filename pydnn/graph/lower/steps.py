@@ -105,6 +105,27 @@ class Nest:
         return Role.COLUMNS in self.roles
 
     @property
+    def depth_loops(self) -> tuple[tuple[Dim, Dim], ...]:
+        """Of a product: the size of each loop over its terms, and its left operand's stride."""
+        return self.body[-1].attrs[0]  # type: ignore[no-any-return]
+
+    @property
+    def weights(self) -> View:
+        """Of a product."""
+        return self.views[1]
+
+    @property
+    def weight_bytes(self) -> Dim:
+        """Of a product."""
+        weights, depth = self.weights, volume(size for size, _ in self.depth_loops)
+        axes = (
+            a
+            for a, role in enumerate(self.roles)
+            if role is Role.COLUMNS or weights.strides[a] != 0
+        )
+        return self.size(axes) * depth * weights.buffer.dtype.itemsize
+
+    @property
     def description(self) -> str:
         plumbing = ("load", "store", "number", "same", "within", "detach")
         ops = dict.fromkeys(each.op for each in self.statements if each.op not in plumbing)
@@ -186,6 +207,8 @@ class Chain(Group):
 
     axes: tuple[int, ...]
     """Each one's loop over the rows."""
+    grain: int
+    """Threads cut the rows at multiples of this."""
     block: int
     own: frozenset[Buffer]
     """Those that nothing else reads, so that each block can take the place of the last."""
