@@ -2,9 +2,9 @@
 
     python benchmarks/new_sizes.py [--units 128] [--threads 1] [--no-torch]
 
-Each size is called several times in a row. The first call meets a size that this process has never
-seen, and the last a known one; a figure is the median over the sizes. The first call in each class
-of sizes also plans it, which the last column shows. Needs `pip install torch`, unless told not to.
+Each size is called three times in a row, on fresh data. To the first call it is new, and to the
+last known; a figure is the median over the sizes. The first call in each class of sizes also plans
+it, which the last column shows. Needs `pip install torch`, unless told not to.
 """
 
 import argparse
@@ -44,10 +44,7 @@ def seconds(call: Call) -> float:
 
 def new_and_known(name: str, at: Callable[[int, int], Call], sizes: Sequence[Size]) -> list[Any]:
     at(7, 1)()
-    times = []
-    for size in sizes:
-        call = at(*size)
-        times.append([seconds(call) * 1e6 for _ in range(3)])
+    times = [[seconds(at(*size)) * 1e6 for _ in range(3)] for size in sizes]
     new, _, known = np.transpose(times)
     columns = known, new - known, new / known
     return [name, *map(statistics.median, columns), max(new - known) / 1e3]

@@ -9,7 +9,7 @@ import abc
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, Generic, Self, TypeAlias, TypeVar
+from typing import ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -35,13 +35,16 @@ class Executor(abc.ABC):
         """`run` on these tensors, with whatever can be prepared once."""
         return functools.partial(self.run, tensors)
 
+    def at(self, sizes: tuple[int, ...]) -> "Executor | None":
+        """The one for other values of the signature's symbols, if that needs no new problem."""
+        return None
+
 
 class Implementation(abc.ABC, Generic[Problem]):
     """One way to solve a problem. The constructor raises `Unimplemented` to decline it."""
 
     family: ClassVar[str]
     """What users select with `impl=`: "jit" or "ref"."""
-    sizes: tuple[int, ...] = ()
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -54,12 +57,6 @@ class Implementation(abc.ABC, Generic[Problem]):
     def variant(self) -> Hashable:
         """All that decides its layouts, apart from the problem."""
         return self.family
-
-    def at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
-        """From a problem in symbols to the same one at these values of them."""
-        sized = object.__new__(type(self))
-        vars(sized).update(vars(self), problem=problem, sizes=sizes)
-        return sized
 
     def layout(self, name: str) -> Layout | None:
         """The packed layout in which this implementation likes to get a tensor."""
@@ -109,13 +106,6 @@ class PrimitiveDesc(abc.ABC, Generic[Problem]):
         if not isinstance(slots, Signature):
             slots = Signature(implementation.laid_out(slots), self._optional_tensors)
         self._signature = slots
-
-    def _at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
-        """This, whose signature has symbols, at other sizes. All such have their plans in common."""
-        sized, implementation = object.__new__(type(self)), self._implementation.at(problem, sizes)
-        signature = self._signature.at(*sizes)
-        vars(sized).update(vars(self), _implementation=implementation, _signature=signature)
-        return sized
 
     @property
     @abc.abstractmethod
@@ -261,3 +251,25 @@ class Primitive:
             return call()
 
         return prepare_and_call if indices or sums else call
+
+
+class AnySize:
+    """The primitives that `create(*sizes)` gives, which differ only in their signature's symbols.
+
+    It keeps the last. The next comes from that in a few microseconds, if it is a generated one.
+    """
+
+    def __init__(self, create: Callable[..., Primitive]) -> None:
+        self._create = create
+        self._last: tuple[tuple[int, ...], Primitive] | None = None
+
+    def at(self, sizes: tuple[int, ...]) -> Primitive:
+        last = self._last
+        if last and last[0] == sizes:
+            return last[1]
+        if last and (executor := last[1]._executor.at(sizes)):
+            primitive = Primitive(last[1]._signature.at(*sizes), executor)
+        else:
+            primitive = self._create(*sizes)
+        self._last = sizes, primitive
+        return primitive

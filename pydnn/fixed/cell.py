@@ -1,6 +1,7 @@
 """The fixed-point cell, as `pydnn.layers.Rnn` runs it."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,8 @@ import numpy as np
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import as_array
-from pydnn.core.primitive import Primitive, PrimitiveDesc, choose
+from pydnn.core.primitive import AnySize, Primitive, PrimitiveDesc, choose
 from pydnn.core.signature import Signature
-from pydnn.core.sizes import symbol
 from pydnn.fixed.formats import Formats, Kind, to_int8
 from pydnn.fixed.header import c_header
 from pydnn.fixed.jit import JitFixed
@@ -22,7 +22,7 @@ from pydnn.layers.protocol import BoundStep, State, checked_state
 
 class RunPrimitiveDesc(PrimitiveDesc[Run]):
     def __init__(self, run: Run, impl: str | None) -> None:
-        signature = Signature(run.slots(), symbols=run.symbols)
+        signature = Signature(run.symbolic.slots(), symbols=run.symbols).at(*run.sizes)
         super().__init__(choose((JitFixed, RefFixed), run, impl), signature)
 
     @property
@@ -60,10 +60,15 @@ class Cell:
         *,
         impl: str | None = None,
     ) -> None:
-        self._parameters, self._impl = Parameters.checked(kind, w, u, b, formats, activation), impl
-        self._pds: dict[tuple[bool, bool], RunPrimitiveDesc] = {}
-        self._last: tuple[Run, Primitive] | None = None
-        self._impl_name = self._pd(reverse=False, with_lengths=False).impl_name
+        self._parameters = parameters = Parameters.checked(kind, w, u, b, formats, activation)
+        self._impl = impl
+        self._impl_name = RunPrimitiveDesc(Run(parameters, 1, 1, False, False), impl).impl_name
+        self._primitives = {
+            (reverse, ragged): AnySize(
+                functools.partial(_create, parameters, impl, reverse, ragged)
+            )
+            for reverse, ragged in itertools.product((False, True), repeat=2)
+        }
 
     @property
     def kind(self) -> Kind:
@@ -143,14 +148,14 @@ class Cell:
         """For layers: see `AnyCell`."""
         states = {name: part.copy() for name, part in zip(self.kind.states, state, strict=True)}
         extra = {} if lengths is None else {"lengths": lengths}
-        primitive = self._primitive(len(x), x.shape[1], reverse, lengths is not None)
+        primitive = self._primitives[reverse, lengths is not None].at(x.shape[:2])
         return primitive.execute(x=x, **states, **extra)["y"], tuple(states.values())
 
     def bind_step(self, x: Array, state: State) -> BoundStep:
         """For layers: see `AnyCell`."""
         y = np.empty((1, x.shape[1], self.units), np.int8)
         states = dict(zip(self.kind.states, state, strict=True))
-        return self._primitive(1, x.shape[1], False, False).bind(x=x, y=y, **states), y
+        return self._primitives[False, False].at(x.shape[:2]).bind(x=x, y=y, **states), y
 
     def __repr__(self) -> str:
         return f"<fixed.Cell {self.kind}, {self.feature_size} -> {self.units}>"
@@ -160,15 +165,8 @@ class Cell:
         report = {"quantization": self.quantization}
         return functools.partial(Cell, impl=self._impl), arguments, report
 
-    def _primitive(self, T: int, N: int, reverse: bool, with_lengths: bool) -> Primitive:
-        run, last = Run(self._parameters, T, N, reverse, with_lengths), self._last
-        if last is None or last[0] != run:
-            self._last = last = run, self._pd(reverse, with_lengths)._at(run, (T, N)).create()
-        return last[1]
 
-    def _pd(self, reverse: bool, with_lengths: bool) -> RunPrimitiveDesc:
-        """For all sizes."""
-        if (key := (reverse, with_lengths)) not in self._pds:
-            T, N = map(symbol, Run.symbols)
-            self._pds[key] = RunPrimitiveDesc(Run(self._parameters, T, N, *key), self._impl)
-        return self._pds[key]
+def _create(
+    parameters: Parameters, impl: str | None, reverse: bool, with_lengths: bool, T: int, N: int
+) -> Primitive:
+    return RunPrimitiveDesc(Run(parameters, T, N, reverse, with_lengths), impl).create()

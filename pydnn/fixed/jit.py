@@ -1,5 +1,6 @@
 """The program around the generated kernel: packed weights, tables, and rows for each thread."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from pydnn.codegen.dsl import Pitched
 from pydnn.codegen.gemm import Panels, Source, WidenedInt8, tile_rows
+from pydnn.codegen.isa import Isa
 from pydnn.codegen.runtime import (
     JitImplementation,
     Node,
     Planning,
+    TensorPlans,
     parallel,
     row_pitch,
     run_once,
@@ -27,54 +30,58 @@ from pydnn.fixed.tables import table
 
 
 class JitFixed(JitImplementation[Run]):
-    symbols = Run.symbols
-
     def slots(self) -> list[Slot]:
         return self.problem.slots()
 
-    def program(self, planning: Planning) -> Sequence[Node]:
-        run, cell, lanes = self.problem, self.problem.parameters, self.isa.lanes
-        kind, formats, F, H = cell.kind, cell.formats, cell.feature_size, cell.units
-        # h has 16 bits, so the tile's byte products are of no use.
-        padded = round_up(H, lanes)
-        w, u = (Panels(self.isa, WidenedInt8(), depth, padded, kind.gates) for depth in (F, H))
-        if lanes not in cell.packed:
-            cell.packed[lanes] = _packed(cell, w, u)
-        weights = planning.resident(cell.packed[lanes])
-        x, y = planning.tensor("x"), planning.tensor("y")
-        arguments: dict[str, Any] = {
-            "sizes": (run.T, F, H, w.vectors, run.reverse),
-            "x": Pitched(x.address, x.strides[1]),
-            "y": Pitched(y.address, y.strides[1]),
-            "steps": (x.strides[0], y.strides[0]),
-            "shifts": (formats.si, formats.sh),
-            "dz": formats.dz,
-            "dc": formats.dc or 0,
-            "gate": planning.constant(lookup_table(cell, "sigmoid")),
-            "output": planning.constant(lookup_table(cell, cell.activation)),
-            "starts": weights.plus(w.size + u.size),
-            "w": w.product(weights),
-            "u": u.product(weights.plus(w.size)),
-        }
-        if run.with_lengths:
-            arguments["lengths"] = planning.tensor("lengths").address
-        for name in kind.states:
-            state = planning.tensor(name)
-            arguments[name] = Pitched(state.address, state.strides[0])
+    def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
+        run = self.problem.symbolic
+        program = functools.partial(_program, run, self.isa)
+        return TensorPlans(run.slots(), program, run.symbols), self.problem.sizes
 
-        def tile(row_size: int) -> Pitched:
-            pitch = row_pitch(row_size)
-            return Pitched(planning.scratch(tile_rows(self.isa.geometry) * pitch), pitch)
 
-        def task(rows: Interval) -> list[Node]:
-            wide_x, wide_h = (tile(2 * round_up(depth, lanes)) for depth in (F, H))
-            p, q = (tile(4 * w.vectors * lanes) for _ in "pq")
-            call = sequences(self.isa, kind, run.with_lengths)
-            return [call(arguments, rows=rows, wide_x=wide_x, wide_h=wide_h, p=p, q=q)]
+def _program(run: Run, isa: Isa, planning: Planning) -> Sequence[Node]:
+    cell, lanes = run.parameters, isa.lanes
+    kind, formats, F, H = cell.kind, cell.formats, cell.feature_size, cell.units
+    # h has 16 bits, so the tile's byte products are of no use.
+    padded = round_up(H, lanes)
+    w, u = (Panels(isa, WidenedInt8(), depth, padded, kind.gates) for depth in (F, H))
+    if lanes not in cell.packed:
+        cell.packed[lanes] = _packed(cell, w, u)
+    weights = planning.resident(cell.packed[lanes])
+    x, y = planning.tensor("x"), planning.tensor("y")
+    arguments: dict[str, Any] = {
+        "sizes": (run.T, F, H, w.vectors, run.reverse),
+        "x": Pitched(x.address, x.strides[1]),
+        "y": Pitched(y.address, y.strides[1]),
+        "steps": (x.strides[0], y.strides[0]),
+        "shifts": (formats.si, formats.sh),
+        "dz": formats.dz,
+        "dc": formats.dc or 0,
+        "gate": planning.constant(lookup_table(cell, "sigmoid")),
+        "output": planning.constant(lookup_table(cell, cell.activation)),
+        "starts": weights.plus(w.size + u.size),
+        "w": w.product(weights),
+        "u": u.product(weights.plus(w.size)),
+    }
+    if run.with_lengths:
+        arguments["lengths"] = planning.tensor("lengths").address
+    for name in kind.states:
+        state = planning.tensor(name)
+        arguments[name] = Pitched(state.address, state.strides[0])
 
-        planning.cycles = run.T * run.N * ceil_div(cell.w.size + cell.u.size, 2 * lanes)
-        threads = useful_threads(planning.cycles, planning.threads, run.N)
-        return parallel([task(rows) for rows in divide(run.N, threads)])
+    def tile(row_size: int) -> Pitched:
+        pitch = row_pitch(row_size)
+        return Pitched(planning.scratch(tile_rows(isa.geometry) * pitch), pitch)
+
+    def task(rows: Interval) -> list[Node]:
+        wide_x, wide_h = (tile(2 * round_up(depth, lanes)) for depth in (F, H))
+        p, q = (tile(4 * w.vectors * lanes) for _ in "pq")
+        call = sequences(isa, kind, run.with_lengths)
+        return [call(arguments, rows=rows, wide_x=wide_x, wide_h=wide_h, p=p, q=q)]
+
+    planning.cycles = run.T * run.N * ceil_div(cell.w.size + cell.u.size, 2 * lanes)
+    threads = useful_threads(planning.cycles, planning.threads, run.N)
+    return parallel([task(rows) for rows in divide(run.N, threads)])
 
 
 def lookup_table(cell: Parameters, activation: str) -> Array:

@@ -1,6 +1,6 @@
 """A cell's checked weights, and one run of them over a batch of sequences."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -9,7 +9,7 @@ from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import MemoryDesc, as_array, dense
 from pydnn.core.signature import Slot
-from pydnn.core.sizes import Dim
+from pydnn.core.sizes import Dim, symbol
 from pydnn.core.values import unknown
 from pydnn.fixed.formats import Formats, Kind
 from pydnn.fixed.tables import ACTIVATIONS
@@ -98,6 +98,14 @@ class Run:
     N: Dim
     reverse: bool
     with_lengths: bool
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return int(self.T), int(self.N)
+
+    @property
+    def symbolic(self) -> "Run":
+        return replace(self, T=symbol("T"), N=symbol("N"))
 
     def slots(self) -> list[Slot]:
         T, N, cell = self.T, self.N, self.parameters

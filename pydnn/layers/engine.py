@@ -1,7 +1,9 @@
 """Between built-in cells and the RNN primitive: weights packed once, for calls of any size."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,19 +11,13 @@ from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import MemoryDesc
-from pydnn.core.primitive import Primitive
+from pydnn.core.primitive import AnySize, Primitive
 from pydnn.core.reorder import quantize, reorder
 from pydnn.layers.protocol import BoundStep, State
 from pydnn.rnn.desc import FUNCTION_OPTIONS, RnnDesc
 from pydnn.rnn.kinds import Direction
-from pydnn.rnn.pd import RnnPrimitiveDesc, rnn_fwd_pd
+from pydnn.rnn.pd import rnn_fwd_pd
 from pydnn.rnn.tensors import MATRICES, shapes
-
-
-class _Sized(NamedTuple):
-    shape: tuple[int, ...]
-    pd: RnnPrimitiveDesc
-    primitive: Primitive
 
 
 class Engine:
@@ -34,8 +30,16 @@ class Engine:
         self._data, self._real, self._attr = desc.dtype, desc.real_dtype.numpy, attr
         self._directions, self._states = len(weights), ("iter", "iter_c")[: desc.cell.states]
         self._is_narrow_float = self._data in (DataType.bf16, DataType.f16)
-        self._desc, self._last = desc, dict[tuple[bool, bool], _Sized]()
-        pd = self._pd(reverse=False, with_lengths=False)
+        directions = Direction.left2right, Direction.right2left
+        if self._directions == 2:
+            directions = Direction.concat, Direction.concat
+        self._primitives = {
+            (reverse, with_lengths): AnySize(
+                functools.partial(_create, desc, attr, directions[reverse], with_lengths)
+            )
+            for reverse, with_lengths in itertools.product((False, True), repeat=2)
+        }
+        pd = rnn_fwd_pd(_wired(desc, directions[0], with_lengths=False), attr=attr)
         self._weights: dict[str, Any] = {}
         for name in weights[0]:
             plain = np.stack([cell[name] for cell in weights])[None]
@@ -54,7 +58,8 @@ class Engine:
             args[name] = state[index][None, None] if is_single else np.array([state[index::count]])
         if self._is_narrow_float:
             args["src_iter"] = self._encode("state", args["src_iter"])
-        y, *final = self._primitive(x, reverse, lengths is not None).execute(**args).values()
+        primitive = self._primitives[reverse, lengths is not None].at(x.shape[:2])
+        y, *final = primitive.execute(**args).values()
         if self._is_narrow_float:
             final[0] = final[0].astype(self._real)
         state = tuple([part[0, d] for d in range(self._directions) for part in final])
@@ -70,7 +75,7 @@ class Engine:
             args["src_iter"] = args["dst_iter"] = self._encode("state", h)
         y = np.empty(h.shape[1:], x.dtype)
         args["dst_layer"] = np.empty(y.shape, args["dst_iter"].dtype)
-        primitive = self._primitive(x, reverse=False, with_lengths=False)
+        primitive = self._primitives[False, False].at(x.shape[:2])
         run = primitive.bind(**args, **self._weights)
         if self._data.numpy == self._real:
             return run, args["dst_layer"]
@@ -81,26 +86,6 @@ class Engine:
             y[...], h[...] = args["dst_layer"], args["dst_iter"]
 
         return convert_and_run, y
-
-    def _primitive(self, x: Array, reverse: bool, with_lengths: bool) -> Primitive:
-        last = self._last.get(key := (reverse, with_lengths))
-        if last is None or last.shape != x.shape:
-            pd = (last.pd if last else self._pd(*key))._resized(*x.shape[:2])
-            self._last[key] = last = _Sized(x.shape, pd, pd.create())
-        return last.primitive
-
-    def _pd(self, reverse: bool, with_lengths: bool) -> RnnPrimitiveDesc:
-        desc, direction = self._desc, Direction.right2left if reverse else Direction.left2right
-        direction = Direction.concat if self._directions == 2 else direction
-        types = {name: md.dtype for name, md in desc.tensors.items()}
-        if not desc.dtype.is_float:
-            types |= dict.fromkeys(("src_iter", "dst_iter", "dst_layer"), DataType.f32)
-        if with_lengths:
-            types["lengths"] = DataType.s32
-        dims = shapes(desc.cell, direction, desc.sizes)
-        arguments: dict[str, Any] = {name: getattr(desc, name) for name in FUNCTION_OPTIONS}
-        arguments |= {name: MemoryDesc(dims[name], dtype) for name, dtype in types.items()}
-        return rnn_fwd_pd(RnnDesc(desc.cell, direction=direction, **arguments), attr=self._attr)
 
     def _encode(self, name: str, values: Array) -> Array:
         """Real numbers in the type that the primitive reads."""
@@ -114,3 +99,23 @@ class Engine:
             with np.errstate(over="ignore"):  # too large for f16 is infinity
                 return values.astype(data.numpy)
         return values if name == "attention" else quantize(values, data, self._attr)
+
+
+def _create(
+    desc: RnnDesc, attr: Attr, direction: Direction, with_lengths: bool, T: int, N: int
+) -> Primitive:
+    return rnn_fwd_pd(_wired(desc, direction, with_lengths).resized(T=T, MB=N), attr=attr).create()
+
+
+@functools.lru_cache(64)
+def _wired(desc: RnnDesc, direction: Direction, with_lengths: bool) -> RnnDesc:
+    """A cell's descriptor as a layer uses it."""
+    types = {name: md.dtype for name, md in desc.tensors.items()}
+    if not desc.dtype.is_float:
+        types |= dict.fromkeys(("src_iter", "dst_iter", "dst_layer"), DataType.f32)
+    if with_lengths:
+        types["lengths"] = DataType.s32
+    dims = shapes(desc.cell, direction, desc.sizes)
+    arguments: dict[str, Any] = {name: getattr(desc, name) for name in FUNCTION_OPTIONS}
+    arguments |= {name: MemoryDesc(dims[name], dtype) for name, dtype in types.items()}
+    return RnnDesc(desc.cell, direction=direction, **arguments)

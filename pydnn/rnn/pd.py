@@ -26,20 +26,12 @@ class RnnPrimitiveDesc(PrimitiveDesc[RnnProblem]):
     _optional_tensors = OPTIONAL_TENSORS
 
     def __init__(self, problem: RnnProblem, impl: str | None) -> None:
-        chosen = choose(_IMPLEMENTATIONS, problem, impl)
+        self._problem, chosen = problem, choose(_IMPLEMENTATIONS, problem, impl)
         if not problem.desc._is_dense:
             super().__init__(chosen, problem.slots())
             return
         signature = _signature(Keyed((problem.symbolic, chosen.variant), chosen))
         super().__init__(chosen, signature.at(*problem.desc.sizes[:2]))
-
-    def _resized(self, T: int, MB: int) -> "RnnPrimitiveDesc":
-        """For dense tensors only."""
-        return self._at(self._problem.resized(T, MB), (T, MB))
-
-    @property
-    def _problem(self) -> RnnProblem:
-        return self._implementation.problem
 
     @property
     def desc(self) -> RnnDesc:

@@ -65,12 +65,6 @@ class RnnProblem:
         key = self.desc._form, self.prop, self.attr, self.diff_weights_overwrite
         return _symbolic(Keyed(key, self))
 
-    def resized(self, T: int, MB: int) -> "RnnProblem":
-        problem = object.__new__(RnnProblem)
-        vars(problem).update(vars(self), desc=self.desc.resized(T=T, MB=MB), symbolic=self.symbolic)
-        vars(problem).pop("ws_layout", None)
-        return problem
-
     def require_32_bit_sums(self) -> None:
         """For implementations that add 8-bit products as integers."""
         desc, sizes = self.desc, self.desc.sizes

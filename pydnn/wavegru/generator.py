@@ -7,8 +7,8 @@ import numpy as np
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import MemoryDesc, as_array
+from pydnn.core.primitive import AnySize
 from pydnn.core.signature import Slot
-from pydnn.core.sizes import symbol
 from pydnn.core.values import integer
 from pydnn.wavegru.matrix import Matrix, as_bias, as_f32
 from pydnn.wavegru.pd import GenerationPrimitiveDesc
@@ -89,7 +89,7 @@ class WaveGru:
 
     @property
     def impl_name(self) -> str:
-        return self._pd.impl_name
+        return self._impl_name
 
     def initial_state(self, seed: int = 0) -> State:
         h, samples = np.zeros(self.units, np.float32), np.zeros(self.bands, np.int16)
@@ -124,8 +124,7 @@ class WaveGru:
             if (outside := uniforms[~((uniforms >= 0) & (uniforms <= 1))]).size:
                 raise InvalidArguments(f"uniforms: expected values from 0 to 1, got {outside[0]}")
         sizes = len(conditioning), steps_per_frame if steps else 1
-        primitive = self._pd._at(Generation(self._model, *sizes), sizes).create()
-        samples = primitive.execute(
+        samples = self._primitives.at(sizes).execute(
             conditioning=conditioning,
             uniforms=uniforms,
             h=state.h,
@@ -142,8 +141,9 @@ class WaveGru:
 
     def __setstate__(self, state: tuple[Model, str | None]) -> None:
         self._model, self._impl = model, impl = state
-        self._pd = GenerationPrimitiveDesc(
-            Generation(model, *map(symbol, Generation.symbols)), impl
+        self._impl_name = GenerationPrimitiveDesc(Generation(model, 1, 1), impl).impl_name
+        self._primitives = AnySize(
+            lambda *sizes: GenerationPrimitiveDesc(Generation(model, *sizes), impl).create()
         )
 
     def _copied(self, state: object) -> State:

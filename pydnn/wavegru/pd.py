@@ -90,7 +90,7 @@ class ProductPrimitiveDesc(PrimitiveDesc[Product]):
 
 class GenerationPrimitiveDesc(PrimitiveDesc[Generation]):
     def __init__(self, problem: Generation, impl: str | None) -> None:
-        signature = Signature(problem.slots(), symbols=problem.symbols)
+        signature = Signature(problem.symbolic.slots(), symbols=problem.symbols).at(*problem.sizes)
         super().__init__(choose((JitGeneration, RefGeneration), problem, impl), signature)
 
     @property

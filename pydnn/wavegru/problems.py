@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.memory import MemoryDesc, dense
 from pydnn.core.signature import Slot
-from pydnn.core.sizes import Dim
+from pydnn.core.sizes import Dim, symbol
 from pydnn.wavegru.matrix import Matrix
 
 # The fraction bits of Lyra's fixed-point types.
@@ -90,6 +90,14 @@ class Generation:
     model: Model
     frames: Dim
     steps_per_frame: Dim
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return int(self.frames), int(self.steps_per_frame)
+
+    @property
+    def symbolic(self) -> "Generation":
+        return Generation(self.model, *map(symbol, self.symbols))
 
     @property
     def steps(self) -> Dim:

@@ -18,7 +18,7 @@ import numpy as np
 from pydnn.codegen.compile import Call
 from pydnn.codegen.dsl import Pitched
 from pydnn.codegen.isa import Isa
-from pydnn.codegen.runtime import JitImplementation, Node, Planning, Repeat, parallel
+from pydnn.codegen.runtime import JitImplementation, Node, Planning, Repeat, TensorPlans, parallel
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.memory import aligned_zeros
@@ -52,18 +52,22 @@ _packed_models: WeakKeyDictionary[Model, dict[int, _PackedModel]] = WeakKeyDicti
 
 
 class JitGeneration(JitImplementation[Generation]):
-    symbols = Generation.symbols
-
     def slots(self) -> list[Slot]:
         return self.problem.slots()
 
-    def program(self, planning: Planning) -> Sequence[Node]:
-        schedule, steps = _Schedule(planning, self.isa, self.problem), self.problem.steps
-        periods, left_over = steps // _PERIOD, int(steps % _PERIOD)
-        period = [node for t in range(_PERIOD) for node in schedule.step(0, t, _PERIOD)]
-        last = periods * _PERIOD
-        rest = [node for t in range(left_over) for node in schedule.step(last, t, left_over)]
-        return [schedule.finish_hidden(), Repeat(period, periods, stride=_PERIOD), *rest]
+    def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
+        problem = self.problem.symbolic
+        program = functools.partial(_program, problem, self.isa)
+        return TensorPlans(problem.slots(), program, problem.symbols), self.problem.sizes
+
+
+def _program(problem: Generation, isa: Isa, planning: Planning) -> Sequence[Node]:
+    schedule, steps = _Schedule(planning, isa, problem), problem.steps
+    periods, left_over = steps // _PERIOD, int(steps % _PERIOD)
+    period = [node for t in range(_PERIOD) for node in schedule.step(0, t, _PERIOD)]
+    last = periods * _PERIOD
+    rest = [node for t in range(left_over) for node in schedule.step(last, t, left_over)]
+    return [schedule.finish_hidden(), Repeat(period, periods, stride=_PERIOD), *rest]
 
 
 class _Schedule:

@@ -5,13 +5,12 @@ threads; a call then just fills in addresses.
 """
 
 import abc
-import copy
 import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
-from typing import ClassVar, Self, TypeAlias
+from typing import TypeAlias
 
 from pydnn.codegen.isa import Isa, current_isa
 from pydnn.codegen.runtime.planning import Planning
@@ -89,6 +88,9 @@ class NativeExecutor(Executor):
         self._plans, self._sizes = plans, sizes
         self._last: tuple[Strides, int, Program] | None = None
 
+    def at(self, sizes: tuple[int, ...]) -> "NativeExecutor":
+        return NativeExecutor(self._plans, sizes)
+
     def program(self, strides: Strides) -> Program:
         last, threads = self._last, allowed_threads()
         if last is None or last[0] != strides or last[1] != threads:
@@ -118,9 +120,6 @@ class NativeExecutor(Executor):
 
 class JitImplementation(Implementation[Problem]):
     family = "jit"
-    symbols: ClassVar[tuple[str, ...]] = ()
-    """Those that the problem may have in place of sizes, before `at` gives their values."""
-    _plans: TensorPlans | None = None
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -141,29 +140,19 @@ class JitImplementation(Implementation[Problem]):
         """The same slots that the primitive descriptor has."""
 
     def program(self, planning: Planning) -> Sequence[Node]:
-        """The nodes for this problem's sizes, or its symbols."""
+        """The nodes for exactly this problem's sizes."""
         raise NotImplementedError
 
     def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
-        """With the values of their symbols. Override this in place of `program`, for problems that
-        are made apart and yet have their plans in common."""
-        slots = list(self.slots())
-        # Of a copy: a cycle would keep the weights until the next collection.
-        program, symbols = copy.copy(self).program, self.symbols if any(map(_varies, slots)) else ()
-        return TensorPlans(slots, program, symbols), ()
-
-    def at(self, problem: Problem, sizes: tuple[int, ...]) -> Self:
-        self._plans = self._plans or self.plans()[0]
-        return super().at(problem, sizes)
+        """With the values of their symbols. To serve many sizes, override this, not `program`."""
+        return TensorPlans(self.slots(), self.program), ()
 
     def scratchpad_size(self) -> int:
         """In 4-byte elements, for packed weights and the present number of threads."""
-        plans, sizes = (self._plans, self.sizes) if self._plans else self.plans()
+        plans, sizes = self.plans()
         return ceil_div(plans.find(sizes, plans.usual_strides(sizes, self.layout)).scratch_size, 4)
 
     def create(self) -> NativeExecutor:
-        if self._plans:  # made by `at`, for a call that comes at once with strides of its own
-            return NativeExecutor(self._plans, self.sizes)
         plans, sizes = self.plans()
         executor = NativeExecutor(plans, sizes)
         executor.program(plans.usual_strides(sizes, self.layout))

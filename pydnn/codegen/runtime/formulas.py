@@ -62,6 +62,7 @@ class Formulas:
         code += [word for row in (*self._instructions, *patches) for word in row]
         code += [0 if isinstance(word, Size) else word for word in words]
         self._code = np.array(code, np.int64)
+        self._address = address_of(self._code)
         self._room = len(words) + len(symbols) + len(self._instructions)
         self._pack = struct.Struct(f"{len(symbols)}q").pack
         self._kernel = fill_in(portable_isa())
@@ -70,7 +71,7 @@ class Formulas:
     def at(self, sizes: Sequence[int]) -> Array | None:
         """A new array that begins with the words, or None if a guard fails or a size overflows."""
         words = np.empty(self._room, np.int64)
-        failed = self._fill_in(address_of(self._code), self._pack(*sizes), address_of(words))
+        failed = self._fill_in(self._address, self._pack(*sizes), address_of(words))
         return None if failed else words
 
     def _register(self, size: Dim) -> int:
