@@ -130,6 +130,8 @@ class Problem(abc.ABC, Generic[Shape]):
     """Fields of --perf-template that `field` knows beyond the options."""
     examples: ClassVar[Sequence[str]] = ()
     """Arguments for --help, without the driver's flag."""
+    takes_files: ClassVar[bool] = False
+    """Whether a problem is a file's name. Options may then also follow the last ones."""
     families: ClassVar[Sequence[str]] = ("jit", "ref")
     """What `case` takes for `impl`, besides None. --impl and --skip-impl try them in turn."""
     peers: ClassVar[Mapping[str, Callable[[Any, int], Entry]]] = {}

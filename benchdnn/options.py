@@ -48,6 +48,8 @@ class Option:
     """The inverse of `parse`. It is never given None."""
     printed: Literal["always", "changed", "never"] = "changed"
     """When a repro line has it. "never" suits an override that the problem string takes in."""
+    accumulates: bool = False
+    """Its value is a tuple, to which commas and repeats add. It does not sweep."""
 
     @cached_property
     def default_value(self) -> Any:

@@ -62,7 +62,7 @@ class Script:
         self._words_read = self._includes = 0
         if first := named_driver(arguments):  # --batch may come before it
             self._select(first)
-        self._read(Word(text, "", number) for number, text in enumerate(arguments, 1))
+        self._read(_in_order([Word(text, "", number) for number, text in enumerate(arguments, 1)]))
         self._check_whole_run()
 
     def tasks(self) -> Iterator[Task]:
@@ -108,7 +108,10 @@ class Script:
             self.unused = self.unused or (None if name in WHOLE_RUN else word)
         elif has_value and name in self._lists:
             option = next(option for option in self._kind.options if option.name == name)
-            self._lists = {**self._lists, name: tuple(map(option.value, value.split(",")))}
+            values = tuple(map(option.value, value.split(",")))
+            if option.accumulates and value:
+                values = (sum(filter(None, (*self._lists[name], *values)), ()),)
+            self._lists = {**self._lists, name: values}
             self.unused = self.unused or (None if word.file else word)
         else:
             raise self._unknown(name, has_value)
@@ -180,6 +183,18 @@ def named_driver(arguments: Sequence[str]) -> str | None:
     """The first driver on the command line."""
     flags = {f"--{name}": name for name in drivers.names()}
     return next((flags[word] for word in arguments if word in flags), None)
+
+
+def _in_order(line: list[Word]) -> list[Word]:
+    """Where a driver's problems are files, options after the last of them come before those."""
+    texts = [word.text for word in line]
+    start = end = max((n + 1 for n, text in enumerate(texts) if text[:1] != "-"), default=0)
+    while start and texts[start - 1][:1] != "-":
+        start -= 1
+    driver = named_driver(texts[:start][::-1])
+    if not driver or named_driver(texts[end:]) or not drivers.load(driver).takes_files:
+        return line
+    return line[:start] + line[end:] + line[start:end]
 
 
 def _check_peers(settings: Settings, kind: type[Problem[Any]]) -> None:

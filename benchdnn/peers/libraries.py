@@ -19,6 +19,7 @@ THREAD_VARIABLES = (
 _PACKAGES = {
     "onnxruntime": ("onnx", "onnxruntime"),
     "openvino": ("onnx", "openvino"),
+    "onnx": ("onnx",),
     "jax": ("jax",),
     "torch": ("torch",),
 }
@@ -59,9 +60,9 @@ def environment(peer: str, threads: int) -> dict[str, str]:
 
 
 def onnxruntime_entry(
-    model: bytes, feed: Mapping[str, Array], threads: int, unpack: Unpack
+    model: bytes | str, feed: Mapping[str, Array], threads: int, unpack: Unpack
 ) -> Entry:
-    """A serialized ONNX model in ONNX Runtime."""
+    """An ONNX model, or its path, in ONNX Runtime."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -71,15 +72,18 @@ def onnxruntime_entry(
     return Entry(lambda: session.run(None, feed), lambda: unpack(session.run(None, feed)))
 
 
-def openvino_entry(model: bytes, feed: Mapping[str, Array], threads: int, unpack: Unpack) -> Entry:
-    """A serialized ONNX model in OpenVINO."""
+def openvino_entry(
+    model: bytes | str, feed: Mapping[str, Array], threads: int, unpack: Unpack
+) -> Entry:
+    """An ONNX model, or its path, in OpenVINO."""
     # With this module unavailable, importing OpenVINO reports no usage.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     core = openvino.Core()
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()
+    (graph := core.read_model(model)).reshape({name: list(x.shape) for name, x in feed.items()})
+    request = core.compile_model(graph, "CPU", config).create_infer_request()
     return Entry(
         lambda: request.infer(feed, share_inputs=True, share_outputs=True),
         lambda: unpack(request.infer(feed).to_tuple()),

@@ -159,6 +159,8 @@ def test_help_has_every_option_and_examples_that_parse(driver, tmp_path, monkeyp
     for option in (*kind.options, *COMMON.values()):
         assert f"--{option.name}=" in run.out
     for example in kind.examples:
+        if kind.takes_files:
+            (tmp_path / example.split()[0]).touch()
         assert example in run.out and Script([f"--{driver}", *shlex.split(example)]).size
 
 

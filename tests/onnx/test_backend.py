@@ -119,3 +119,29 @@ def test_mistakes_are_named(backend):
         backend.prepare(model, "CUDA")
     model.graph.node[0].op_type = "Unheard"
     assert not backend.is_compatible(model)
+
+
+def test_what_pydnn_lacks_runs_on_the_reference_after_one_warning(backend):
+    support = importlib.import_module("tests.support.onnx_models")
+    text = """(float[3,2,2] x) => (float[?] y, string[3] words) {
+        y = Loop(count, "", x) <body = turn (int64 t, bool go, float[] a) => (bool go, float[] b) {
+            mixed = MatMul(a, w)
+            bounded = Tanh(mixed)
+            b = Asin(bounded)
+        }>
+        determinants = Det(y)
+        is_positive = Greater(determinants, zero)
+        places = Cast<to=7>(is_positive)
+        words = Gather(vocabulary, places)
+    }"""
+    stored = {"zero": np.float32(0), "vocabulary": np.array(["no", "yes"], object)}
+    model, x = (
+        support.parsed(text, count=2, w=support.normal(2, 2), **stored),
+        support.normal(3, 2, 2),
+    )
+    with pytest.warns(UserWarning, match="lacks: Asin, Det") as caught:
+        y, words = backend.prepare(model).run(x)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    want = run_onnxruntime(model, {"x": x})
+    assert_close(y, want[0])
+    assert words.tolist() == want[1].tolist() and len(caught) == 1

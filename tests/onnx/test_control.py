@@ -173,6 +173,20 @@ def test_top_k_keeps_ties_in_order(size, steps, largest):
     assert numpy_steps(assert_agrees(parsed(text, five=[5]), feeds), feeds) == steps
 
 
+def test_sequences_are_split_indexed_and_joined():
+    text = """(float[T,6] x, int64 i) => (float[T,?] y, int64 count) {
+        parts = SplitToSequence<axis=1>(x, four)
+        chosen = SequenceAt(parts, i)
+        one = SequenceConstruct(chosen)
+        two = SequenceInsert(one, x, zero)
+        y = ConcatFromSequence<axis=1>(two)
+        rows = SplitToSequence(x)
+        count = SequenceLength(rows)
+    }"""
+    calls = ({"x": normal(T, 6), "i": np.array(i)} for T, i in [(3, 0), (5, -1)])
+    assert_agrees(parsed(text, four=4, zero=0), *calls)
+
+
 def test_functions_call_functions_and_pass_attributes_on():
     functions = """
     <domain: "local", opset_import: ["": 17]>

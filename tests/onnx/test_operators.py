@@ -84,6 +84,8 @@ def test_transposed_convolutions(load, attributes, kernel, channels):
         ("AveragePool<kernel_shape=[3], strides=[2], ceil_mode=1, count_include_pad=1>(x)", 19, {}),
         ('AveragePool<kernel_shape=[4], strides=[3], auto_pad="SAME_LOWER">(x)', 17, {}),
         ('Einsum<equation="bct,...cd,d->...tb">(x, w, v)', 17, {"w": (2, 3, 4), "v": (4,)}),
+        ("LpPool<kernel_shape=[3], strides=[2], p=3>(x)", 18, {}),
+        ("GlobalLpPool(x)", 17, {}),
         ('Einsum<equation="bct,bdt">(x, x)', 17, {}),
         ('Conv<auto_pad="SAME_UPPER", strides=[2]>(x, w)', 11, {"w": (5, 3, 4)}),
     ],

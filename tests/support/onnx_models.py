@@ -76,3 +76,7 @@ def assert_agrees(source, *calls, load=InferenceSession, tolerance=2e-5):
 
 def numpy_steps(model, feeds):
     return [step.description for step in model.profile(feeds) if not step.is_native]
+
+
+_errors = onnxruntime.capi.onnxruntime_pybind11_state
+REFUSALS = _errors.Fail, _errors.InvalidArgument, _errors.RuntimeException

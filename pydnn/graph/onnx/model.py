@@ -191,6 +191,7 @@ class Parser:
     def __init__(self, tensors: Tensors, functions: Iterable[onnx.FunctionProto] = ()) -> None:
         self._tensors, self._expanded = tensors, 0
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self._bodies: dict[object, tuple[Body, int]] = {}
         self._defined = sum(function.ByteSize() for function in self._functions.values())
 
     def graph(self, proto: onnx.GraphProto, opsets: Mapping[str, int], given: Arguments) -> Body:
@@ -205,10 +206,6 @@ class Parser:
     def function(
         self, proto: onnx.FunctionProto, opsets: Mapping[str, int], given: Arguments
     ) -> Body:
-        self._expanded += sum(each.ByteSize() for each in (proto, *given.values()))
-        self._expanded += _NODE_BYTES * len(proto.node)
-        if self._expanded > _MOST_EXPANDED + self._defined:
-            raise InvalidArguments(f"{proto.name}: the model's functions expand too far")
         given = ChainMap(dict(given), {each.name: each for each in proto.attribute_proto})
         opsets = {**opsets, **opsets_of(proto)}
         operations = [self._operation(node, opsets, given) for node in proto.node]
@@ -216,6 +213,22 @@ class Parser:
         if body.captured:
             raise InvalidArguments(f"{proto.name}: nothing defines {body.captured[0]!r}")
         return body
+
+    def _called(
+        self, proto: onnx.FunctionProto, opsets: Mapping[str, int], given: Arguments
+    ) -> Body:
+        """Calls that are alike share a body, but each counts toward the limit."""
+        key = id(proto), *((name, each.SerializeToString()) for name, each in given.items())
+        if key in self._bodies:
+            self._expanded += self._bodies[key][1]
+        else:
+            before = self._expanded
+            self._expanded += sum(each.ByteSize() for each in (proto, *given.values()))
+            self._expanded += _NODE_BYTES * len(proto.node)
+            self._bodies[key] = self.function(proto, opsets, given), self._expanded - before
+        if self._expanded > _MOST_EXPANDED + self._defined:
+            raise InvalidArguments(f"{proto.name}: the model's functions expand too far")
+        return self._bodies[key][0]
 
     def _operation(
         self, node: onnx.NodeProto, opsets: Mapping[str, int], given: Arguments
@@ -241,7 +254,7 @@ class Parser:
             tuple(node.input),
             tuple(node.output),
             {name: self._value(each, opsets, given) for name, each in attributes.items()},
-            definition and self.function(definition, opsets, attributes),
+            definition and self._called(definition, opsets, attributes),
             proto,
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.graph.node import TABLE, Node, Operator, Type, apply, broadcast, require
+from pydnn.graph.node import TABLE, Node, Operator, Type, apply, broadcast, full, require
 from pydnn.graph.operators.elementwise import cast, where
 
 COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -16,6 +16,8 @@ COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 def reduce(op: str, x: Node, axes: Iterable[int]) -> Node:
     node = apply(op, x, axes=tuple(sorted(axes)))
+    if x.size == 0:
+        return full(node.shape, identity(op, x.dtype), x.dtype)
     long = tuple(axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
     return apply(op, x, axes=long) if long else x
 

@@ -1,0 +1,237 @@
+"""--onnx: a user's model file. The onnx package is loaded only when a problem runs."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+import pydnn
+from benchdnn import compare
+from benchdnn.driver import UNSUPPORTED, Arrays, Call, Case, Entry, Problem, Skip, Verdict
+from benchdnn.options import Option, UsageError, checked_name, choice, integer, quoted, real
+from benchdnn.peers import libraries
+from pydnn import graph as G
+from pydnn.core.attr import FpMath
+from pydnn.core.dtypes import Array
+from pydnn.core.lazy import lazy
+from pydnn.core.values import unknown
+from pydnn.testing import report
+from pydnn.testing.tolerance import largest
+
+_TOLERANCE = 1e-3
+"""Of an output's largest value. Nothing is known of how a model amplifies rounding errors."""
+_NARROW_TOLERANCE = 2e-2
+
+
+def _number(text: str) -> float:
+    return integer(text, -(10**18) + 1) if text.lstrip("+-").isdecimal() else real(text)
+
+
+def _named(name: str, parse: Callable[[str], float], example: str, help: str) -> Option:
+    """An option of NAME:1x2x3, for any number of inputs."""
+
+    def entry(text: str) -> tuple[tuple[str, tuple[float, ...]]]:
+        key, _, numbers = text.rpartition(":")
+        if not key:
+            raise UsageError(f"expected an input's name, as in {example}; got {quoted(text)}")
+        return ((checked_name(key), tuple(map(parse, numbers.split("x") if numbers else ()))),)
+
+    def show(entries: Any) -> str:
+        return ",".join(f"{key}:{'x'.join(map(str, each))}" for key, each in dict(entries).items())
+
+    return Option(name, "", entry, f"{help}, as in {example}", show, accumulates=True)
+
+
+def _peer(entry: Callable[..., Entry]) -> Callable[["Onnx", int], Entry]:
+    return lambda problem, threads: entry(problem.shape, problem.inputs(), threads, problem.named)
+
+
+class Onnx(Problem[str]):
+    """A whole ONNX model, checked against what its graph means in NumPy.
+
+    A problem is a file. Options may also follow the last files. A size that neither the file nor
+    --shape gives is 1. Without --value, floats are random, and arrays of integers hold 1.
+    """
+
+    takes_files = True
+    families = ()
+    options = (
+        _named("shape", integer, "input:1x576", "an input's shape"),
+        _named("value", _number, "sr:16000", "an input's one value, or all of them with x between"),
+        choice("attr-fpmath", list(FpMath), "the lowest precision to compute in"),
+    )
+    examples = (
+        "gtcrn.onnx --mode=P --peers=all",
+        "silero_vad.onnx --shape=input:1x576 --value=sr:16000",
+    )
+    peers = MappingProxyType(
+        {
+            "onnxruntime": _peer(libraries.onnxruntime_entry),
+            "openvino": _peer(libraries.openvino_entry),
+        }
+    )
+
+    @classmethod
+    def parse(cls, text: str) -> str:
+        if not os.path.isfile(checked_name(text)):
+            raise UsageError("expected an ONNX file, and there is none of this name")
+        return text
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "values": self.values}
+
+    def desc(self) -> str:
+        return self.shape
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.shape)
+
+    def short_words(self) -> list[str]:
+        return [self.name, *self.words()[:-1]]
+
+    @lazy
+    def model(self) -> Any:
+        if advice := libraries.how_to_install("onnx"):
+            raise pydnn.Unimplemented(f"--onnx needs another package: {advice}")
+        from pydnn.graph.onnx import load
+
+        return load(self.shape)
+
+    def named(self, outputs: Any) -> Arrays:
+        return dict(zip(self.model.body.outputs, outputs, strict=True))
+
+    def _given(self, option: str) -> dict[str, tuple[Any, ...]]:
+        given, names = dict(self.values[option] or ()), [port.name for port in self.model.inputs]
+        for name in given.keys() - names:
+            raise unknown(f"--{option}", name, names)
+        return given
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """A free size that has a name is the same in all inputs."""
+        given, ports = self._given("shape"), self.model.inputs
+        pairs = (zip(p.shape or (), given.get(p.name, ()), strict=False) for p in ports)
+        free = {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
+        for port in ports:
+            if port.dtype is None:
+                raise Skip(UNSUPPORTED, f"{port.name} is no tensor")
+            if port.name not in given and port.shape is None:
+                raise pydnn.InvalidArguments(f"{port.name}: the file leaves its --shape open")
+            sizes = (n if isinstance(n, int) else free.get(n, 1) for n in port.shape or ())
+            given.setdefault(port.name, tuple(sizes))
+        return given
+
+    def inputs(self) -> dict[str, Array]:
+        shapes, values, rng = self._shapes(), self._given("value"), np.random.default_rng(0)
+        arrays = {}
+        for name, dtype, _ in self.model.inputs:
+            shape, is_whole = shapes[name], dtype.kind in "biu"
+            if name in values:
+                arrays[name] = _filled(name, values[name], shape, dtype)
+            elif is_whole and not shape:
+                raise pydnn.InvalidArguments(f"{name}: the file leaves its --value open")
+            else:
+                drawn = np.ones(shape) if is_whole else rng.uniform(-0.5, 0.5, shape)
+                arrays[name] = drawn.astype(dtype)
+        return arrays
+
+    def memory(self) -> int:
+        return 4 * os.path.getsize(self.shape) + 16 * sum(map(math.prod, self._shapes().values()))
+
+    def ops(self) -> int:
+        """Those of the products, in a model that is one graph. Of a loop, one turn counts."""
+        from pydnn.graph.onnx import Interrupted, parameter, read
+
+        inputs = {
+            name: G.constant(x) if x.dtype.kind in "biu" else parameter(name, x.shape, x.dtype)
+            for name, x in self.inputs().items()
+        }
+        try:
+            return _operations(read(self.model.body, inputs).graph, 0)
+        except Interrupted:
+            return 0
+
+    def race_tolerance(self) -> float:
+        is_narrow = self.values["attr-fpmath"] != "strict" or any(
+            "Quantize" in op.op_type for op in self.model.body.walk()
+        )
+        is_half = any(x.dtype.kind not in "biu" and x.itemsize < 4 for x in self.inputs().values())
+        return _NARROW_TOLERANCE if is_narrow or is_half else _TOLERANCE
+
+    def case(self, impl: str | None) -> Case:
+        return OnnxCase(self)
+
+
+def _filled(name: str, numbers: tuple[float, ...], shape: tuple[int, ...], dtype: Any) -> Array:
+    with np.errstate(all="ignore"):
+        array = np.array(numbers).astype(dtype)
+    is_held = dtype.kind not in "biu" or array.tolist() == list(numbers)
+    if not is_held or len(numbers) not in (1, math.prod(shape)):
+        raise pydnn.InvalidArguments(
+            f"--value: {list(numbers)} is no {dtype}{list(shape)} for {name}"
+        )
+    return np.resize(array, shape)
+
+
+def _operations(graph: G.Graph, rows: int) -> int:
+    total = 0
+    for node in graph.resized({"rows": rows}).nodes if rows else graph.nodes:
+        if node.kind == "product":
+            x, w = node.inputs
+            depth = x.shape[-1] if node.op == "matmul" else w.size // w.shape[0]
+            total += 2 * int((x if node.op == "conv_transpose" else node).size * depth)
+        elif node.op == "scan":
+            step = _operations(node.attrs["body"], int(node.results[0].shape[0]))
+            total += step * node.attrs["steps"]
+        elif node.op == "loop":
+            total += _operations(node.attrs["body"], 0)
+    return total
+
+
+def _compared(name: str, got: Array, want: Array, tolerance: float) -> report.Row:
+    """A model may give infinities and NaN, which must then be the same."""
+    is_alike = ~np.isfinite(want) & ((got == want) | (np.isnan(got) & np.isnan(want)))
+    got, want = np.where(is_alike, 0, got), np.where(is_alike, 0, want)
+    return report.compare(
+        name, got, want, 0 if want.dtype.kind in "biu" else tolerance * largest([want])
+    )
+
+
+class OnnxCase(Case):
+    impl_name = "jit"
+
+    def __init__(self, problem: Onnx) -> None:
+        from pydnn.onnx import InferenceSession
+
+        self.problem = problem
+        self.session = InferenceSession(problem.shape, fpmath=problem.values["attr-fpmath"])
+
+    def create(self) -> None:
+        self.run()  # which compiles
+
+    def arguments(self) -> dict[str, Any]:
+        return self.problem.inputs()
+
+    def bind(self, arguments: Mapping[str, Any]) -> Call:
+        return lambda: self.problem.named(self.session.run(None, arguments))
+
+    def entry(self) -> Entry:
+        feeds = self.arguments()
+        return Entry(lambda: self.session.run(None, feeds), self.bind(feeds))
+
+    def check(self, full: bool) -> Verdict:
+        from pydnn.onnx.reference import meaning
+
+        feeds, tolerance = self.arguments(), self.problem.race_tolerance()
+        got, want = self.run(), self.problem.named(meaning(self.problem.shape)(feeds))
+        verdict = compare.judge(_compared(name, got[name], want[name], tolerance) for name in want)
+        verdict.details += str(self.session.profile(feeds)).splitlines()
+        if not any(y.any() for y in want.values()):
+            verdict.doubt = "every output is 0"
+        return verdict
+
+
+DRIVER = Onnx
