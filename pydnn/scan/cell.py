@@ -15,7 +15,7 @@ from pydnn.graph.operators.control import Counts
 
 
 def name_of(parameter: Node) -> str:
-    return parameter.attrs["name"]  # type: ignore[no-any-return]
+    return parameter.attrs["name"]
 
 
 @dataclass(frozen=True)

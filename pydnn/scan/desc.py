@@ -117,7 +117,7 @@ def _described(role: str, tensors: object) -> dict[str, MemoryDesc]:
     if not isinstance(tensors, Mapping):
         raise InvalidArguments(f"{role}: expected a dict of arrays, got {type(tensors).__name__}")
     for name in tensors:
-        if not isinstance(name, str) or not name:
+        if not isinstance(name, str) or name[:1] in "%":  # which begins the engine's own
             raise InvalidArguments(f"{role}: expected names as keys, got {name!r}")
     return {name: MemoryDesc.of(name, tensor) for name, tensor in tensors.items()}
 

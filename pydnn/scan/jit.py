@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from itertools import accumulate
 
+import pydnn.graph as G
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.runtime import (
     JitImplementation,
@@ -64,21 +65,21 @@ class _Lowered:
     """One pass, for all T and MB."""
 
     def __init__(self, pass_: Pass, isa: Isa) -> None:
-        self._cell, self._isa = cell, _ = pass_.cell, isa
-        step = cell.step
+        cell, step = pass_.cell, pass_.cell.step
+        self._cell, self._isa = cell, isa
         recurrence = Recurrence.of(step, cell.outputs, [f"dst_{name_of(x)}" for x in step.states])
-        self.saved = ()
+        self.saved: tuple[G.Node, ...] = ()
         if pass_.prop is not Prop.forward_inference:
-            wanted, rows = (
-                [cell.parameters[name] for name in pass_.wanted],
-                [*map(name_of, step.rows)],
-            )
+            wanted = [cell.parameters[name] for name in pass_.wanted]
+            rows = [*map(name_of, step.rows)]
             forward, backward, self.saved = differentiated(
                 recurrence, wanted, cell.results, constant_in_time=rows
             )
             recurrence = backward if pass_.prop is Prop.backward else forward
         self.schedule = schedule(recurrence)
-        self.starts = [*accumulate((math.prod(x.shape[1:]) for x in self.saved), initial=0)]
+        self.starts = [
+            *accumulate((math.prod(map(int, x.shape[1:])) for x in self.saved), initial=0)
+        ]
         """Of each saved value, in one row of one step of the workspace."""
         self.layouts = {
             name: PanelLayout.of(self.schedule, x, DataType.f32, isa.geometry, f"scan {name}")

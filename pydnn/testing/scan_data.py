@@ -19,6 +19,7 @@ def draw(desc: ScanDesc, seed: int = 0, is_positive: bool = False) -> dict[str, 
     rng, step, drawn = np.random.default_rng(seed), desc.cell.step, {}
     for name, x in desc.cell.parameters.items():
         shape = dims_of(desc, name)
+        array: Array
         if x.dtype.kind == "f":
             array = rng.uniform(0.25 if is_positive or x in step.states else -1, 1, shape)
             if x in step.weights and x.ndim > 1:

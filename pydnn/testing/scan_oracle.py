@@ -54,9 +54,8 @@ class ScanOracle:
         rows, peers = [], 0.01 * largest(self._results.values())
         for name, want in self._results.items():
             bound = self._bound(self._width, magnitude(want, peers), self._drifts[name])
-            rows.append(
-                compare(name, *(self._judged(name, y) for y in (results[name], want)), bound)
-            )
+            got = self._judged(name, results[name])
+            rows.append(compare(name, got, self._judged(name, want), bound))
         return rows
 
     def check_gradients(self, gradients: Arrays) -> list[Row]:
@@ -152,7 +151,7 @@ def _with_outputs(cell: Cell, more: Mapping[str, G.Node]) -> Cell:
 
 
 def _retyped(cell: Cell, real: np.dtype[np.floating]) -> Cell:
-    graph, new = cell.step.graph, {}
+    graph, new = cell.step.graph, dict[G.Node, G.Node]()
     for node in in_order([*graph.inputs, *graph.outputs]):
         inputs = [new[x] for x in node.inputs]
         if node.dtype.kind != "f" or node.op not in ("parameter", "constant", "cast"):
@@ -161,7 +160,7 @@ def _retyped(cell: Cell, real: np.dtype[np.floating]) -> Cell:
             new[node] = G.parameter(node.attrs["name"], node.shape, real)
         else:
             new[node] = (
-                G.cast(*inputs, real) if inputs else G.constant(node.attrs["value"].array, real)
+                G.cast(inputs[0], real) if inputs else G.constant(node.attrs["value"].array, real)
             )
-    body = G.Graph(*(tuple(new[x] for x in nodes) for nodes in (graph.inputs, graph.outputs)))
+    body = G.Graph(tuple(new[x] for x in graph.inputs), tuple(new[y] for y in graph.outputs))
     return replace(cell, step=G.Step.of(body, cell.step.counts))

@@ -112,7 +112,9 @@ class Scan(Sized):
     def descriptor(self) -> pydnn.ScanDesc:
         sizes = {key.upper(): self.sizes[key] for key in ("t", "mb", "slc", "sic")}
         name = self.values["cell"]
-        options = {n.replace("-", "_"): True for n in ("reverse", "with-lengths") if self.values[n]}
+        options: dict[str, Any] = {
+            n.replace("-", "_"): True for n in ("reverse", "with-lengths") if self.values[n]
+        }
         if name in CELLS:
             return descriptor(name, **sizes, dtype=self.values["cfg"], **options)
         desc = _users_descriptor(name, sizes)

@@ -13,7 +13,8 @@ import scipy.special
 
 import pydnn
 
-Library = Weights = SimpleNamespace
+Library = SimpleNamespace
+Weights = SimpleNamespace
 Values = Sequence[Any]
 
 

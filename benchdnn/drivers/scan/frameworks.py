@@ -48,7 +48,7 @@ def jax_entry(task: Task, threads: int) -> Entry:
     arguments = jax.device_put((dict(task.arguments), dict(task.seeds)))
 
     def run() -> Any:
-        return jax.block_until_ready(function(*arguments))
+        return jax.block_until_ready(function(*arguments))  # type: ignore[no-untyped-call]
 
     return Entry(run, run)
 

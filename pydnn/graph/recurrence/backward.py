@@ -65,7 +65,7 @@ def differentiated(
     after, writes = [Write(_diff(x), _or_zeros(g, x)) for x, g in firsts], []
     for x in inputs:
         if name_of(x) in constant_in_time:
-            total = like(x, f"%total_{name_of(x)}")
+            total = like(x, f"%total.{name_of(x)}")
             back.append(Carry(total, _or_zeros(None, x), total + _or_zeros(gradient[x], x)))
             after.append(Write(_diff(x), total))
         else:
@@ -77,7 +77,7 @@ def differentiated(
     saves = list[Write]()
     if known is None:
         chosen = _worth_saving(nodes, forward.states, backward.values)
-        saves = [Write(like(x, f"%saved{index}"), x) for index, x in enumerate(chosen)]
+        saves = [Write(like(x, f"%saved.{index}"), x) for index, x in enumerate(chosen)]
         known = {value: to for to, value in saves}
     backward = backward.mapped(lambda values: replaced(values, known))
     forward = replace(forward, writes=(*forward.writes, *saves))
@@ -108,7 +108,7 @@ def _weight_gradients(
         if gradient is None:
             continue
         if not _is_plain_view(x):
-            own[x] = like(x, f"%total{len(own)}")
+            own[x] = like(x, f"%gradient.{len(own)}")
         totals += (Write(own[x] if x in own else _diff(x), term) for term in terms_of(gradient))
     nodes = in_order(own)
     operands = [*own, *(x for y in nodes if not _is_plain_view(y) for x in y.inputs)]

@@ -35,7 +35,7 @@ _CHEAP = ("add", "subtract", "multiply", "negative")
 
 class Buffers(dict[Node, Buffer]):
     def new(self, shape: Shape, like: Node, buffer: Buffer) -> Node:
-        self[x := parameter(f"%{buffer.lifetime}{len(self)}", shape, like.dtype)] = buffer
+        self[x := parameter(f"%{buffer.lifetime}.{len(self)}", shape, like.dtype)] = buffer
         return x
 
     def home(self, value: Node, lifetime: Lifetime) -> Node:

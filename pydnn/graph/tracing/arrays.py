@@ -80,7 +80,7 @@ class Recorder:
         return G.ROWS if x is self.rows else x
 
     def value(self, x: Any) -> Value:
-        return self.operand(x) if isinstance(x, TracedArray) else self.batch.constant(x)  # type: ignore[no-any-return]
+        return self.operand(x) if isinstance(x, TracedArray) else self.batch.constant(x)
 
     def record(self, compute: Callable[[], Any], base: "TracedArray | None" = None) -> Any:
         """The result as stand-ins, which are views if there is a base."""
@@ -100,7 +100,7 @@ class Recorder:
         return result and TracedArray(self, Variable(result, memory))
 
 
-def _method(function: Callable[..., Any]) -> Any:
+def _method(function: Any) -> Any:
     return lambda self, *args, **options: function(self, *args, **options)
 
 

@@ -26,7 +26,7 @@ from pydnn.graph.tracing.refusal import is_library, place_of_function
 
 # This runs on every call from PyTorch, so it must not wander through a data set.
 _DEPTH, _WIDTH, _MOST_HOLDERS = 6, 64, 200
-_ITERATORS = {type(iter(each)) for each in ([], (), range(0))}
+_ITERATORS = {type(iter([0])), type(iter((0,))), type(iter(range(0)))}
 _ATOMS = {int, float, bool, str, bytes, type(None)}
 
 Reader = Callable[[Any], list[Any]]
@@ -109,13 +109,14 @@ class Closure:
     ) -> None:
         self._function, self._readers = function, readers
         self._held: list[tuple[Reader, object, list[Any]]] = []
-        generators: list[Any] = [random._inst, np.random.get_bit_generator()]
+        generators: list[Any] = [random._inst, np.random.get_bit_generator()]  # type: ignore[attr-defined]
         level: Iterable[object] = [function]
         seen = set()
         for _ in range(_DEPTH):
             found = []
             for each in level:
-                if (kind := type(each)) in _ATOMS or id(each) in seen:
+                kind: type = type(each)
+                if kind in _ATOMS or id(each) in seen:
                     continue
                 seen.add(id(each))
                 if (bits := _generator_of(kind)) is not None:

@@ -81,7 +81,9 @@ def _results(
     if recorder.refusal:
         raise recorder.refusal
     states, start = {x.attrs["name"]: x for x in parameters.states}, place_of_function(function)
-    if not isinstance(returned, Mapping) or not all(isinstance(name, str) for name in returned):
+    if not isinstance(returned, Mapping) or not all(
+        isinstance(name, str) and name[:1] not in "%" for name in returned
+    ):
         got = type(returned).__name__
         raise Refusal(
             f"the step must return a dict of states and outputs by name, got {got}", start

@@ -22,7 +22,8 @@ from pydnn.torch.workspaces import aligned, new_workspace
 
 def run(trace: Trace, lengths: Tensor | None) -> tuple[Tensor, ...]:
     """The cell's results."""
-    cell, tensors, wanted = trace.cell, trace.tensors, ()
+    cell, tensors = trace.cell, trace.tensors
+    wanted: tuple[str, ...] = ()
     if lengths is not None:
         lengths = lengths.to("cpu", torch.int32, copy=True)
     if torch.is_grad_enabled():
@@ -30,7 +31,7 @@ def run(trace: Trace, lengths: Tensor | None) -> tuple[Tensor, ...]:
         wanted = tuple([n for n, x in named if x.requires_grad and n in trace.differentiable])
     pd, primitive = _forward(cell, len(tensors[0]), trace.rows, wanted)
     if wanted:
-        return _Scan.apply(pd, primitive, lengths, *tensors)  # type: ignore[no-any-return]
+        return _Scan.apply(pd, primitive, lengths, *tensors)
     return tuple(_execute(primitive, _arguments(cell, tensors, lengths)).values())
 
 

@@ -45,7 +45,7 @@ def scan(
     and gives zeros. A step that cannot be compiled runs as the plain loop, after a warning.
     """
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_scan)(step, state, xs, reverse, lengths)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_scan)(step, state, xs, reverse, lengths)  # type: ignore[no-untyped-call]
     return _scan(step, state, xs, reverse, lengths)
 
 
@@ -137,7 +137,7 @@ def _traced(
 
 
 @functools.lru_cache(1024)
-def _reader_of(kind: type) -> Reader | None:
+def _reader_of(kind: Any) -> Reader | None:
     if issubclass(kind, Tensor):
         return None
     if issubclass(kind, nn.Module):

@@ -74,7 +74,7 @@ class _RowCount:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, real: np.dtype[Any], rows: int, code: Hashable) -> None:
+    def __init__(self, real: np.dtype[Any], rows: int, code: object) -> None:
         """`code` tells this step from others."""
         self.rows, self._code, self._count = rows, code, _RowCount(rows)
         self.batch = Batch(real, self._count, lambda x, axis: as_rows(x.node, axis))
@@ -106,7 +106,7 @@ class Recorder(TorchFunctionMode):
                 raise too_large()
             detaches = self._has_gradients and not torch.is_grad_enabled() and self._detaches()
             if function is _ASSIGN:
-                return self._assign(*args, detaches)
+                return self._assign(detaches, *args)
             key = function, self._setting, detaches, *map(self._key, args)
             if options:
                 key += (*options, *map(self._key, options.values()))
@@ -132,7 +132,7 @@ class Recorder(TorchFunctionMode):
             )
         return True
 
-    def _key(self, x: Any) -> Hashable:
+    def _key(self, x: Any) -> object:
         if (kind := type(x)) is StandIn:
             if x.recorder is not self or self.is_over:
                 raise Refusal(LEFT_OVER)
@@ -256,7 +256,7 @@ class Recorder(TorchFunctionMode):
             )
         return value
 
-    def _assign(self, target: Tensor, index: object, new: Any, detaches: bool) -> None:
+    def _assign(self, detaches: bool, target: Tensor, index: object, new: Any) -> None:
         if type(target) is not StandIn or detaches:
             raise Refusal(WRITE)
         value = self.value(new) if isinstance(new, Tensor) else self.batch.constant(new)

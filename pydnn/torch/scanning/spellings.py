@@ -129,7 +129,7 @@ def _var(
     correction: int | None = None,
 ) -> Value:
     if isinstance(dim, bool):
-        dim, unbiased = None, dim
+        return _var(input, None, dim)
     lost = int(unbiased) if correction is None else correction
     return reduced(lambda x, axes: G.variance(x, axes, lost), input, _axes(dim), keepdim)
 

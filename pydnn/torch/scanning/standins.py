@@ -46,7 +46,7 @@ def sizes_of(value: Value, rows: int) -> torch.Size:
 
 
 def type_of(value: Value) -> torch.dtype:
-    return getattr(torch, value.dtype.name)  # type: ignore[no-any-return]
+    return getattr(torch, value.dtype.name)
 
 
 class StandIn(Tensor):
@@ -64,7 +64,7 @@ class StandIn(Tensor):
         """While a step is traced, its recorder comes first."""
         raise Refusal(LEFT_OVER)
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
 
     def __format__(self, _: str) -> str:
@@ -78,7 +78,7 @@ class StandIn(Tensor):
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return type_of(self.variable.value)
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
@@ -96,7 +96,7 @@ class StandIn(Tensor):
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
 
-    ndim = property(dim)  # type: ignore[assignment]
+    ndim = property(dim)
     device, layout = _CPU, torch.strided
     is_cpu, is_cuda, is_meta, is_nested, is_sparse = True, False, False, False, False
     new_zeros, new_ones, new_full, new_tensor = map(

@@ -118,12 +118,12 @@ class Surroundings:
 
     def _is_temporary(self, tensor: object) -> bool:
         """Whether this step has allocated its memory, and nothing traced has read that."""
-        if not isinstance(tensor, Tensor) or not tensor.untyped_storage().resizable():
+        if not isinstance(tensor, Tensor) or not (storage := tensor.untyped_storage()).resizable():
             return False
 
         def is_among(tree: object) -> bool:
             others = (x for x in leaves(tree).values() if isinstance(x, Tensor))
-            return any(torch._C._is_alias_of(x, tensor) for x in others)
+            return any(x.untyped_storage() is storage for x in others if has_memory(x))
 
         is_made = any(is_among(result) and not is_among(given) for result, given in self._calls)
         return is_made and not is_among(self.tensors)

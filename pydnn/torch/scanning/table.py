@@ -61,4 +61,4 @@ MEANINGS: dict[object, Meaning] = {
 def name_of(function: Any) -> str:
     """Of a function, a method or an attribute."""
     name: str = getattr(function, "__name__", repr(function))
-    return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[no-any-return]
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
