@@ -209,7 +209,7 @@ def test_ten_thousand_shapes_leave_memory_flat():
         for index in range(11_000):
             if index == 1000:
                 before = resident_megabytes()
-            pd, args = problem(T=1 + index % 7, MB=1 + index % 41, SLC=3, DIC=1 + index % 43)
+            pd, args = problem(T=1 + index % 53, MB=1 + index % 71, SLC=3, DIC=1 + index % 3)
             pd.create().execute(**args)
         assert resident_megabytes() - before < 8
     """)
@@ -286,4 +286,20 @@ def test_the_f32_path_imports_nothing_slow():
         pd.create().execute(**args)
         assert pd.impl_name.startswith("jit")
         assert not {"scipy", "ml_dtypes", "tabulate", "torch", "onnx"} & sys.modules.keys()
+    """)
+
+
+def test_training_on_many_lengths_takes_the_memory_of_the_longest():
+    run_child("""
+        def train(T):
+            pd, args = problem("lstm", T=T, MB=16, DIC=64)
+            forward = pydnn.rnn_fwd_pd(pd.desc, "forward_training")
+            primitives.append((forward.create(), pydnn.rnn_bwd_pd(forward).create()))
+            primitives[-1][1].execute(**args, **primitives[-1][0].execute(**args))
+        primitives = []
+        train(200), train(200)
+        before = resident_megabytes()
+        for T in range(100, 200):
+            train(T)
+        assert resident_megabytes() - before < 16
     """)

@@ -40,7 +40,7 @@ from pydnn.core.memory import CACHE_LINE, address_of
 from pydnn.core.sizes import Dim, guarding
 
 MOST_PLANS = 48
-_MOST_PROGRAMS = 32
+_MOST_PROGRAMS = 8
 _WORD = 8
 _HEADER = struct.Struct(f"{Header.SIZE}q").unpack_from
 
