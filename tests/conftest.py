@@ -44,10 +44,19 @@ def upstream():
     return folder
 
 
+@pytest.fixture(scope="session")
+def denoisers():
+    """The folder of GTCRN and DTLN, which this project may not hold and no package offers."""
+    folder = Path(os.environ.get("PYDNN_DENOISERS", ROOT.parent / "shared" / "models"))
+    if not folder.is_dir():
+        pytest.skip("the published denoisers are absent: set PYDNN_DENOISERS")
+    return folder
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if "upstream" not in getattr(item, "fixturenames", ()):
+    if {"upstream", "denoisers"}.isdisjoint(getattr(item, "fixturenames", ())):
         _refuse_skip(report, item.config)
     return report
 

@@ -1,5 +1,6 @@
 """--onnx: a user's model file. The onnx package is loaded only when a problem runs."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -45,8 +46,17 @@ def _named(name: str, parse: Callable[[str], float], example: str, help: str) ->
     return Option(name, "", entry, f"{help}, as in {example}", show, accumulates=True)
 
 
-def _peer(entry: Callable[..., Entry]) -> Callable[["Onnx", int], Entry]:
-    return lambda problem, threads: entry(problem.shape, problem.inputs(), threads, problem.named)
+def _onnxruntime(problem: "Onnx", threads: int) -> Entry:
+    return problem.entry(
+        lambda feeds: libraries.onnxruntime_entry(problem.shape, feeds, threads, problem.named)
+    )
+
+
+def _openvino(problem: "Onnx", threads: int) -> Entry:
+    free = problem.given("vary")
+    return problem.entry(
+        lambda feeds: libraries.openvino_entry(problem.shape, feeds, threads, problem.named, free)
+    )
 
 
 class Onnx(Problem[str]):
@@ -61,18 +71,14 @@ class Onnx(Problem[str]):
     options = (
         _named("shape", integer, "input:1x576", "an input's shape"),
         _named("value", _number, "sr:16000", "an input's one value, or all of them with x between"),
+        _named("vary", integer, "input:0", "in a race, an axis with a new length on each call"),
         choice("attr-fpmath", list(FpMath), "the lowest precision to compute in"),
     )
     examples = (
         "gtcrn.onnx --mode=P --peers=all",
         "silero_vad.onnx --shape=input:1x576 --value=sr:16000",
     )
-    peers = MappingProxyType(
-        {
-            "onnxruntime": _peer(libraries.onnxruntime_entry),
-            "openvino": _peer(libraries.openvino_entry),
-        }
-    )
+    peers = MappingProxyType({"onnxruntime": _onnxruntime, "openvino": _openvino})
 
     @classmethod
     def parse(cls, text: str) -> str:
@@ -104,7 +110,7 @@ class Onnx(Problem[str]):
     def named(self, outputs: Any) -> Arrays:
         return dict(zip(self.model.body.outputs, outputs, strict=True))
 
-    def _given(self, option: str) -> dict[str, tuple[Any, ...]]:
+    def given(self, option: str) -> dict[str, tuple[Any, ...]]:
         given, names = dict(self.values[option] or ()), [port.name for port in self.model.inputs]
         for name in given.keys() - names:
             raise unknown(f"--{option}", name, names)
@@ -112,7 +118,7 @@ class Onnx(Problem[str]):
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """A free size that has a name is the same in all inputs."""
-        given, ports = self._given("shape"), self.model.inputs
+        given, ports = self.given("shape"), self.model.inputs
         pairs = (zip(p.shape or (), given.get(p.name, ()), strict=False) for p in ports)
         free = {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
         for port in ports:
@@ -125,7 +131,7 @@ class Onnx(Problem[str]):
         return given
 
     def inputs(self) -> dict[str, Array]:
-        shapes, values, rng = self._shapes(), self._given("value"), np.random.default_rng(0)
+        shapes, values, rng = self._shapes(), self.given("value"), np.random.default_rng(0)
         arrays = {}
         for name, dtype, _ in self.model.inputs:
             shape, is_whole = shapes[name], dtype.kind in "biu"
@@ -137,6 +143,31 @@ class Onnx(Problem[str]):
                 drawn = np.ones(shape) if is_whole else rng.uniform(-0.5, 0.5, shape)
                 arrays[name] = drawn.astype(dtype)
         return arrays
+
+    def entry(self, contestant: Callable[[dict[str, Array]], Entry]) -> Entry:
+        """With --vary, two calls are timed, at lengths equally far from the usual one."""
+        usual, free = self.inputs(), self.given("vary")
+        entry = contestant(feeds := dict(usual))
+        if not free:
+            return entry
+        if any(len(axes) != 1 or axes[0] >= usual[name].ndim for name, axes in free.items()):
+            raise pydnn.InvalidArguments("--vary: expected one of each input's axes")
+        doubled = {name: np.concatenate([usual[name]] * 2, *free[name]) for name in free}
+        shortest = min(usual[name].shape[axis] for name, (axis,) in free.items())
+        offsets = itertools.cycle(np.random.default_rng(0).permutation(shortest * 3 // 4 or 1))
+
+        def pair() -> None:
+            for change in (offset := next(offsets), -offset):
+                for name, (axis,) in free.items():
+                    part = (*[slice(None)] * axis, slice(usual[name].shape[axis] + change))
+                    feeds[name] = np.ascontiguousarray(doubled[name][part])
+                entry.run()
+            feeds.update(usual)
+
+        return entry._replace(run=pair)
+
+    def race_ops(self) -> int:
+        return self.ops() * (2 if self.values["vary"] else 1)
 
     def memory(self) -> int:
         return 4 * os.path.getsize(self.shape) + 16 * sum(map(math.prod, self._shapes().values()))
@@ -219,8 +250,8 @@ class OnnxCase(Case):
         return lambda: self.problem.named(self.session.run(None, arguments))
 
     def entry(self) -> Entry:
-        feeds = self.arguments()
-        return Entry(lambda: self.session.run(None, feeds), self.bind(feeds))
+        run = self.session.run
+        return self.problem.entry(lambda feeds: Entry(lambda: run(None, feeds), self.bind(feeds)))
 
     def check(self, full: bool) -> Verdict:
         from pydnn.onnx.reference import meaning

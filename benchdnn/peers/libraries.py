@@ -73,16 +73,23 @@ def onnxruntime_entry(
 
 
 def openvino_entry(
-    model: bytes | str, feed: Mapping[str, Array], threads: int, unpack: Unpack
+    model: bytes | str,
+    feed: Mapping[str, Array],
+    threads: int,
+    unpack: Unpack,
+    free: Mapping[str, Sequence[int]] | None = None,
 ) -> Entry:
-    """An ONNX model, or its path, in OpenVINO."""
+    """An ONNX model, or its path, in OpenVINO. All sizes are fixed but those of `free` axes."""
     # With this module unavailable, importing OpenVINO reports no usage.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     core = openvino.Core()
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    (graph := core.read_model(model)).reshape({name: list(x.shape) for name, x in feed.items()})
+    shapes = {name: list(x.shape) for name, x in feed.items()}
+    for name, axes in (free or {}).items():
+        shapes[name] = [-1 if axis in axes else size for axis, size in enumerate(shapes[name])]
+    (graph := core.read_model(model)).reshape(shapes)
     request = core.compile_model(graph, "CPU", config).create_infer_request()
     return Entry(
         lambda: request.infer(feed, share_inputs=True, share_outputs=True),

@@ -44,10 +44,11 @@ def test_a_race_counts_the_products_and_times_the_peer(path):
         *OPEN.split(),
         "--mode=F",
         "--peers=onnxruntime",
+        "--vary=x:0",
         "--perf-template=ops=%ops%",
     )
     assert run.code == 0 and "onnxruntime ms" in run.out and "speed-up over" in run.out
-    assert f"ops={2 * 4 * 2 * (3 + 4) * 12}\n" in run.out
+    assert f"ops={2 * 2 * 4 * 2 * (3 + 4) * 12}\n" in run.out
 
 
 @pytest.mark.parametrize(
