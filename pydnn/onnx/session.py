@@ -1,5 +1,6 @@
 """`InferenceSession`: ONNX Runtime's interface, on generated code."""
 
+import copy
 import functools
 import warnings
 from collections import Counter
@@ -87,9 +88,7 @@ class InferenceSession:
         return [*map(_node_arg, self._model.overridable)]
 
     def get_modelmeta(self) -> ModelMetadata:
-        words = self._model.metadata
-        names = "producer_name graph_name domain doc_string graph_doc_string model_version"
-        return ModelMetadata(*map(words.__getitem__, names.split()), dict(words["properties"]))
+        return ModelMetadata(**copy.deepcopy(self._model.metadata))
 
     def get_providers(self) -> list[str]:
         return [PROVIDER]

@@ -34,7 +34,7 @@ class Stream:
         self._returned = [place for place, name in enumerate(outputs) if name not in feedback]
         given = self._checked("initial", initial)
         self._initial = {x: given[x] if x in given else self._default(x) for x in self._sources}
-        self.reset()
+        self._state: dict[str, Array] = self._initial
 
     def run(
         self,

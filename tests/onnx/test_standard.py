@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pydnn
+from tests.conftest import ROOT
 
 pytestmark = pytest.mark.frameworks
 onnx = pytest.importorskip("onnx")
@@ -89,3 +90,10 @@ def test_node(op):
     for case in passed[:: -(-len(passed) // NATIVE_CASES)]:
         session = pydnn.onnx.InferenceSession(case.model)
         check(case, lambda feeds, session=session: session.run(None, feeds), NOISE.get(op))
+
+
+def test_the_manual_lists_every_operator():
+    section = (ROOT / "docs" / "onnx.md").read_text("utf-8").partition("| Family |")[2]
+    rows = section.partition("\n\n")[0].splitlines()[2:]
+    listed = [name for row in rows for name in row.split("|")[2].split()]
+    assert sorted(listed) == sorted(["Constant", *(x.rpartition(".")[2] for x in OPERATORS)])

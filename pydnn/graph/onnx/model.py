@@ -148,11 +148,14 @@ def load(source: Source) -> Model:
         if body.captured:
             raise InvalidArguments(f"nothing in the model defines {body.captured[0]!r}")
         ports = [Port.of(value) for value in proto.graph.input]
-        words = ("producer_name", "domain", "doc_string", "model_version")
-        metadata = {word: getattr(proto, word) for word in words} | {
+        metadata = {
+            "producer_name": proto.producer_name,
             "graph_name": proto.graph.name,
-            "graph_doc_string": proto.graph.doc_string,
-            "properties": {entry.key: entry.value for entry in proto.metadata_props},
+            "domain": proto.domain,
+            "description": proto.doc_string,
+            "graph_description": proto.graph.doc_string,
+            "version": proto.model_version,
+            "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
         }
         return Model(
             body,
@@ -223,7 +226,7 @@ class Parser:
             self._expanded += self._bodies[key][1]
         else:
             before = self._expanded
-            self._expanded += sum(each.ByteSize() for each in (proto, *given.values()))
+            self._expanded += proto.ByteSize() + sum(each.ByteSize() for each in given.values())
             self._expanded += _NODE_BYTES * len(proto.node)
             self._bodies[key] = self.function(proto, opsets, given), self._expanded - before
         if self._expanded > _MOST_EXPANDED + self._defined:
@@ -320,5 +323,5 @@ def _in_order(nodes: Sequence[Operation], sources: dict[int, set[int]]) -> Itera
 
 def _constant(op: Operation) -> Array:
     ((name, value),) = op.attrs.items()
-    dtypes = {"value_float": G.F32, "value_int": G.S64, "value_string": np.dtype(object)}
+    dtypes = {"value_float": "f4", "value_int": "i8", "value_string": "O"}
     return np.asarray(value, dtypes.get(name.removesuffix("s")))

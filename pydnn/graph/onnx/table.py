@@ -49,14 +49,15 @@ def operator(*names: str, is_typed: bool = False, **choices: Any) -> Callable[[F
 
 
 @functools.lru_cache(1024)
-def _schema(op_type: str, opset: int, domain: str) -> OpSchema | None:
+def _schema(op_type: str, opset: int, domain: str) -> Any:
+    """An `OpSchema`, whose type stubs are incomplete, or None."""
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
 
 
-def schema_of(op: Operation) -> OpSchema | None:
+def schema_of(op: Operation) -> Any:
     return _schema(op.op_type, op.opset, op.domain)
 
 

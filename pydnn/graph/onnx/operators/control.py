@@ -138,8 +138,8 @@ def loop(
     except Error:  # no error, unless the loop takes a turn
         raise DependsOnData from None
     expect(len(results) >= len(starts), "its body gives too few values")
-    again = G.reshape(*_tensors([again]), ())  # type: ignore[call-arg]
-    updates, collected = [], []
+    again = G.reshape(_tensors([again])[0], ())
+    updates, collected = list[Node](), list[Node]()
     for inside, result in zip(carried, results, strict=False):
         if not isinstance(inside, Stacks):
             updates += _tensors([result])

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pydnn.graph as G
@@ -53,7 +53,8 @@ ACTIVATIONS = {
 
 
 def activated(x: Node, name: str, parameters: Sequence[float]) -> Node:
-    functions = SIMPLE | {
+    functions: dict[str, Callable[..., Node]] = {
+        **SIMPLE,
         "Clip": G.clip,
         "ThresholdedRelu": lambda x, alpha: G.where(x > alpha, x, 0),
         "ScaledTanh": lambda x, alpha, beta: G.tanh(x * beta) * alpha,
@@ -139,8 +140,7 @@ def _contracted(a: _Term, b: _Term, needed: set[str]) -> _Term:
     shared = [letter for letter in a.letters if letter in b.letters]
     sizes = dict(zip(shared, common_shape([a.sizes(shared), b.sizes(shared)]), strict=True))
     a, b = (
-        _Term(G.broadcast(x, map(sizes.get, letters, x.shape)), letters)  # type: ignore[arg-type]
-        for x, letters in (a, b)
+        _Term(G.broadcast(x, map(sizes.get, letters, x.shape)), letters) for x, letters in (a, b)
     )
     batch, summed = ([s for s in shared if (s in needed) == kept] for kept in (True, False))
     rows, columns = ([s for s in x.letters if s in needed and s not in shared] for x in (a, b))

@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "softsign": ("softsign", ()),
     "softplus": ("softplus", ()),
 }
-ATTRIBUTES = dict.fromkeys((
+ATTRIBUTES: dict[str, Any] = dict.fromkeys((
     "activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size",
     "layout", "output_sequence",
 ))  # fmt: skip

@@ -1,7 +1,7 @@
 """Resize and Upsample, one axis after another. Coordinates are f32, as in ONNX Runtime."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from pydnn.graph.onnx.model import Operation
 from pydnn.graph.onnx.operators.shapes import sizes_of
 from pydnn.graph.onnx.table import along, axes_of, expect, operator
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "round_prefer_floor": lambda x: -G.floor(0.5 - x),
     "round_prefer_ceil": lambda x: G.floor(x + 0.5),
     "floor": G.floor,
@@ -111,7 +111,7 @@ def resize(
 ) -> Node:
     given = [None if each is None or equal(each.size, 0) else each for each in inputs]
     is_old = op.opset < 11 or op.op_type == "Upsample"
-    region, factors, sizes, *_ = *[None] * is_old, *given, None, None, None
+    region, factors, sizes = ([None] * is_old + given + [None] * 3)[:3]
     chosen = axes_of(x, axes or range(x.ndim))
     olds, scales = tuple(x.shape[axis] for axis in chosen), scales if factors is None else factors
     if sizes is not None and scales is None:

@@ -1,7 +1,7 @@
 """Convolutions and pools, on [N, C, …]."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pydnn.graph as G
 from pydnn.core.sizes import Dim, equal, largest
@@ -17,8 +17,8 @@ from pydnn.graph.operators.reductions import identity
 
 Pads = list[tuple[Dim, Dim]]
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
-WINDOW = {"kernel_shape": None, "strides": None, "dilations": None, "pads": None}
-WINDOW |= {"auto_pad": _AUTO_PADS}  # type: ignore[dict-item]
+WINDOW: dict[str, Any] = dict.fromkeys(("kernel_shape", "strides", "dilations", "pads"))
+WINDOW["auto_pad"] = _AUTO_PADS
 """The attributes that `Window` reads."""
 
 
