@@ -1,16 +1,17 @@
-"""The forms in which PyTorch passes sequences, to and from the primitive's [T, N, C]."""
+"""The forms in which PyTorch passes sequences, to and from those that a `Stack` takes."""
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from pydnn.core.errors import InvalidArguments
+from pydnn.core.memory import address_of
 
 
 class DenseBatch:
     """[T, N, C], [N, T, C], or one sequence [T, C]."""
 
-    lengths = None
+    packing = None
 
     def __init__(self, input: Tensor, batch_first: bool) -> None:
         if input.ndim not in (2, 3):
@@ -38,42 +39,33 @@ class DenseBatch:
     def state_out(self, state: Tensor) -> Tensor:
         return state.squeeze(1) if self._is_single else state
 
-    def dropout(self, steps: Tensor, p: float) -> Tensor:
-        return torch.dropout(steps, p, True)
 
+class Packing:
+    """Where the rows of packed data lie. The tables are copies, so they stay as checked."""
 
-class Padding:
-    """Between packed data and [T, N, C]."""
-
-    def __init__(self, batch_sizes: Tensor) -> None:
-        is_real = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
-        self._shape, self._places = is_real.shape, is_real.flatten().nonzero().squeeze(1)
-        self.lengths = is_real.sum(0, dtype=torch.int32)
-
-    def added(self, data: Tensor) -> Tensor:
-        padded = data.new_zeros(self._shape.numel(), data.shape[1])
-        padded = padded.index_copy(0, self._places.to(data.device), data)
-        return padded.view(*self._shape, data.shape[1])
-
-    def removed(self, steps: Tensor) -> Tensor:
-        return steps.flatten(0, 1).index_select(0, self._places.to(steps.device))
+    def __init__(self, batch_sizes: Tensor, total: int) -> None:
+        sizes = np.array(batch_sizes.tolist(), np.int64)
+        is_right = sizes.ndim == 1 and len(sizes) and 0 <= sizes.min() <= sizes.max() <= total
+        if not is_right or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != total:
+            raise InvalidArguments(
+                f"input: expected batch_sizes that never grow and add up to {total}, "
+                f"got {sizes.tolist()}"
+            )
+        self.batch_sizes, self.sizes = batch_sizes, (len(sizes), int(sizes[0]), total)
+        self._lengths = np.searchsorted(-sizes, -np.arange(sizes[0])).astype(np.int32)
+        self._starts = sizes.cumsum() - sizes
+        self.tables = address_of(self._lengths), address_of(self._starts)
+        """Of each row's length, and of each step's first row."""
 
 
 class PackedBatch:
-    """A `PackedSequence`. Its rows stay sorted, longest first, and the primitive skips padding."""
+    """A `PackedSequence`. Its data stays as it is, and the states are sorted like its rows."""
 
     def __init__(self, input: PackedSequence) -> None:
-        data, sizes = input.data, input.batch_sizes
-        if data.ndim != 2:
+        if (data := input.data).ndim != 2:
             raise InvalidArguments(f"input: expected packed data with 2 axes, got {data.ndim}")
-        if not len(sizes) or sizes[-1] < 0 or sizes.diff().gt(0).any() or sizes.sum() != len(data):
-            raise InvalidArguments(
-                f"input: expected batch_sizes that never grow and add up to {len(data)}, "
-                f"got {sizes.tolist()}"
-            )
-        self._input, self.rows = input, (int(sizes[0]),)
-        self._padding = Padding(sizes)
-        self.lengths = self._padding.lengths
+        self._input, self.packing = input, Packing(input.batch_sizes, len(data))
+        self.rows = self.packing.sizes[1:2]
 
     def data_of(self, name: str, sequences: Tensor | PackedSequence) -> Tensor:
         if not isinstance(sequences, PackedSequence):
@@ -83,20 +75,16 @@ class PackedBatch:
         return sequences.data
 
     def to_steps(self, data: Tensor) -> Tensor:
-        return self._padding.added(data)
+        return data
 
     def from_steps(self, steps: Tensor) -> PackedSequence:
-        return PackedSequence(self._padding.removed(steps), *self._input[1:])
+        return PackedSequence(steps, *self._input[1:])
 
     def state_in(self, state: Tensor) -> Tensor:
         return _permuted(state, self._input.sorted_indices)
 
     def state_out(self, state: Tensor) -> Tensor:
         return _permuted(state, self._input.unsorted_indices)
-
-    def dropout(self, steps: Tensor, p: float) -> Tensor:
-        """On the packed data, so that a seed gives the mask that it gives in `torch.nn`."""
-        return self.to_steps(torch.dropout(self.from_steps(steps).data, p, True))
 
 
 def _permuted(state: Tensor, order: Tensor | None) -> Tensor:

@@ -10,17 +10,58 @@ from torch.nn.utils.rnn import PackedSequence
 
 from pydnn.core.errors import InvalidArguments
 from pydnn.torch import context, equations, operators, recurrence
-from pydnn.torch.batches import DenseBatch, PackedBatch
+from pydnn.torch.batches import DenseBatch, PackedBatch, Packing
+from pydnn.torch.kernels import Kernels, Tensors, kernels_of
 from pydnn.torch.stack import MODES, Shape, Stack
 
-Way: TypeAlias = Callable[[Stack, Tensor | None, Sequence[Tensor]], Sequence[Tensor]]
+Way: TypeAlias = Callable[[Stack, Packing | None, Tensors], Sequence[Tensor]]
 
 
 def by_kernels(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any, ...]:
     """What `forward` returns, or nothing if this is a call for the parent's."""
+    if context.is_eager_in_f32() and (results := _usual_call(module, mode, input, hx)):
+        return results
     if (call := as_leaf(module, input, hx)) is not None:
         return call[0], call[1]
     return run(module, mode, input, hx, has_parent=True)
+
+
+def _usual_call(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any, ...]:
+    """A short way for a dense batch without dropout. `run` takes all that it refuses."""
+    states = (hx,) if mode != "lstm" else (None, None) if hx is None else hx
+    if type(input) is not Tensor or input.ndim != 3 or type(states) not in (tuple, list):
+        return ()
+    if module.dropout and module.training and module.num_layers > 1:
+        return ()
+    kernels = kernels_of(*_fields(module, mode))
+    x = input.transpose(0, 1) if module.batch_first else input
+    if not (
+        results := recurrence.run_if_plain(kernels, (x, *states, *parameters_of(module, kernels)))
+    ):
+        return ()
+    y = results[0].transpose(0, 1) if module.batch_first else results[0]
+    return y, (results[1], results[2]) if mode == "lstm" else results[1]
+
+
+def _fields(m: nn.RNNBase, mode: str) -> tuple[str, int, int, bool, int, int, bool, bool]:
+    """Of its `Stack`."""
+    return (
+        mode,
+        m.input_size,
+        m.hidden_size,
+        m.bias,
+        m.proj_size,
+        m.num_layers,
+        m.bidirectional,
+        False,
+    )
+
+
+def parameters_of(module: nn.Module, kernels: Kernels) -> Sequence[Tensor]:
+    try:
+        return kernels.parameters_in(module._parameters)  # type: ignore[no-any-return]
+    except KeyError:  # pruning or a parametrization supplies one
+        return [getattr(module, name) for name in kernels.stack.parameter_shapes()]
 
 
 def as_leaf(module: nn.Module, input: Any, hx: Any) -> Any:
@@ -40,44 +81,59 @@ def run(
     has_parent: bool = False,
 ) -> tuple[Any, ...]:
     hx = _listed(hx, MODES[mode].states)
-    sizes = module.input_size, module.hidden_size
-    stack = Stack(
-        mode, *sizes, module.bias, module.proj_size, module.num_layers, module.bidirectional
-    )
+    stack = Stack(*_fields(module, mode))
     shapes = stack.parameter_shapes()
     parameters = [getattr(module, name) for name in shapes]
     data, scores = (s.data if isinstance(s, PackedSequence) else s for s in (input, attention))
-    way = _way([data, scores, *hx, *parameters])
-    if has_parent and way is equations.compute:
+    way = _way([data, scores, *hx, *parameters], is_packed=data is not input)
+    if has_parent and way is None:
         return ()
+    way = way or equations.compute
 
     _check_tensor("input", data)
     batch = DenseBatch(data, module.batch_first) if data is input else PackedBatch(input)
     dtype = _type_under_autocast(parameters[0])
+    wide = dtype if way is equations.compute else torch.float32
     parameters = [
-        _checked(name, parameter, shape, dtype)
+        _checked(name, parameter, shape, dtype).to(wide)
         for parameter, (name, shape) in zip(parameters, shapes.items(), strict=True)
     ]
-    x = batch.to_steps(_checked("input", data, (*data.shape[:-1], stack.channels), dtype))
+    x = batch.to_steps(_checked("input", data, (*data.shape[:-1], stack.channels), dtype).to(wide))
     shared = []
     if MODES[mode].has_attention:
         _check_tensor("attention", scores := batch.data_of("attention", attention))
         shape = (*data.shape[:-1], 1)[: max(scores.ndim, data.ndim - 1)]
-        scores = _checked("attention", scores, shape, dtype)
+        scores = _checked("attention", scores, shape, dtype).to(wide)
         shared.append(batch.to_steps(scores.reshape(*data.shape[:-1], 1)))
-    states = _initial_states(stack, batch, x, hx)
+    names = ["hx[0]", "hx[1]"] if mode == "lstm" else ["hx"]
+    leading = stack.layers * stack.directions, *batch.rows
+    states: list[Any] = [
+        batch.state_in(_checked(name, state, (*leading, width), dtype).to(wide))
+        for name, state, width in zip(names, hx, stack.state_widths, strict=False)
+    ]
+    tensors = [x, *shared, *(states or [None] * len(names)), *parameters]
+    dropout = module.dropout if module.training else 0
+    if stack.layers > 1 and (dropout or way is operators.run_layer):
+        y, *states = _layer_by_layer(way, stack, batch.packing, tensors, dropout)
+    else:
+        y, *states = way(stack, batch.packing, tensors)
+    states = [batch.state_out(state.to(dtype)) for state in states]
+    return batch.from_steps(y.to(dtype)), tuple(states) if len(states) > 1 else states[0]
 
+
+def _layer_by_layer(
+    way: Way, stack: Stack, packing: Packing | None, tensors: Tensors, dropout: float
+) -> list[Tensor]:
+    full, places = equations.with_states(stack, packing, tensors), stack.state_places
+    x, *shared = full[: places.start]
+    initial, parameters = [s.chunk(stack.layers) for s in full[places]], full[places.stop :]
     finals, count = [], len(parameters) // stack.layers
-    initial = [state.chunk(stack.layers) for state in states]
     for index in range(stack.layers):
-        if index and module.training and module.dropout:
-            x = batch.dropout(x, module.dropout)
+        x = torch.dropout(x, dropout, True) if index and dropout else x
         own = [*(parts[index] for parts in initial), *parameters[index * count :][:count]]
-        x, *states = way(stack.layer(index), batch.lengths, [x, *shared, *own])
+        x, *states = way(stack.layer(index), packing, [x, *shared, *own])
         finals.append(states)
-    states = [torch.cat(p) if len(p) > 1 else p[0] for p in zip(*finals, strict=True)]
-    states = [batch.state_out(state) for state in states]
-    return batch.from_steps(x), tuple(states) if len(states) > 1 else states[0]
+    return [x, *(torch.cat(parts) for parts in zip(*finals, strict=True))]
 
 
 def _listed(hx: Any, count: int) -> Sequence[Tensor]:
@@ -89,28 +145,19 @@ def _listed(hx: Any, count: int) -> Sequence[Tensor]:
     return hx
 
 
-def _way(arguments: Sequence[object]) -> Way:
-    """What is not a tensor is left for the checks to refuse."""
+def _way(arguments: Sequence[object], is_packed: bool) -> Way | None:
+    """None if the parent's `forward` is best. The checks will refuse what is no tensor."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    if all(context.is_supported(tensor) for tensor in tensors):
-        if torch.compiler.is_compiling():
-            return equations.compute if context.hides_operators() else operators.run_layer
-        if context.is_eager() and all(map(context.has_memory, tensors)):
-            return recurrence.run
-    return equations.compute
-
-
-def _initial_states(
-    stack: Stack, batch: DenseBatch | PackedBatch, x: Tensor, hx: Sequence[Tensor]
-) -> list[Tensor]:
-    count, widths = stack.layers * stack.directions, stack.state_widths
-    if not hx:
-        return [x.new_zeros(count, x.shape[1], width) for width in widths]
-    names = ["hx[0]", "hx[1]"] if len(widths) > 1 else ["hx"]
-    return [
-        batch.state_in(_checked(name, state, (count, *batch.rows, width), x.dtype))
-        for name, state, width in zip(names, hx, widths, strict=True)
-    ]
+    has_kernels = all(context.is_supported(tensor) for tensor in tensors)
+    if torch.compiler.is_compiling():
+        is_hidden = is_packed or context.hides_operators()
+        return operators.run_layer if has_kernels and not is_hidden else None
+    if not (context.is_eager() and all(map(context.has_memory, tensors))):
+        return None
+    if has_kernels:
+        return recurrence.run
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)  # it gets our checks too
+    return equations.compute if is_double and all(tensor.is_cpu for tensor in tensors) else None
 
 
 def _type_under_autocast(tensor: Tensor) -> torch.dtype:
@@ -127,12 +174,10 @@ def _check_tensor(name: str, tensor: object) -> None:
 
 
 def _checked(name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
-    """The tensor in `dtype`. Only autocast may convert it."""
+    """The tensor, which is of `dtype` or which autocast would convert to that."""
     _check_tensor(name, tensor)
     if tensor.shape != shape:
         raise InvalidArguments(f"{name}: expected shape {shape}, got {tuple(tensor.shape)}")
-    if tensor.dtype == dtype:
-        return tensor
-    if _type_under_autocast(tensor) != dtype:
+    if tensor.dtype != dtype and _type_under_autocast(tensor) != dtype:
         raise InvalidArguments(f"{name}: expected the weights' type {dtype}, got {tensor.dtype}")
-    return tensor.to(dtype)
+    return tensor

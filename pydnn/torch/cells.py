@@ -10,7 +10,10 @@ from typing import Any
 import torch  # noqa: F401
 from torch import _VF, Tensor, nn  # noqa: F401
 
-from pydnn.torch.calls import as_leaf
+from pydnn.torch import context
+from pydnn.torch.calls import as_leaf, parameters_of
+from pydnn.torch.kernels import kernels_of
+from pydnn.torch.recurrence import densely, run_if_plain
 
 
 class RNNCell(nn.RNNCell):
@@ -18,7 +21,7 @@ class RNNCell(nn.RNNCell):
 
     @functools.wraps(nn.RNNCell.forward)
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        states = _step(self, self.nonlinearity, input, hx)
+        states = self.nonlinearity in ("tanh", "relu") and _step(self, self.nonlinearity, input, hx)
         return states[0] if states else super().forward(input, hx)
 
 
@@ -44,6 +47,21 @@ class LSTMCell(nn.LSTMCell):
 
 def _step(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Sequence[Tensor]:
     """The next states, or nothing if this is a call for the parent's `forward`."""
-    if (call := as_leaf(cell, input, hx)) is not None:
-        return (call[0], call[1]) if mode == "lstm" else (call,)
-    return ()
+    if not context.is_eager_in_f32():
+        return ()
+    states = (hx,) if mode != "lstm" else (None, None) if hx is None else hx
+    if not isinstance(states, tuple | list):
+        return _as_leaf(cell, mode, input, hx)
+    kernels = kernels_of(mode, cell.input_size, cell.hidden_size, cell.bias, 0, 1, False, True)
+    tensors = (input, *states, *parameters_of(cell, kernels))
+    if results := run_if_plain(kernels, tensors):
+        return results
+    if all(x is None or (context.has_memory(x) and context.is_supported(x)) for x in tensors):
+        return run_if_plain(kernels, densely(tensors))
+    return _as_leaf(cell, mode, input, hx)
+
+
+def _as_leaf(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Sequence[Tensor]:
+    if (call := as_leaf(cell, input, hx)) is None:
+        return ()
+    return (call[0], call[1]) if mode == "lstm" else (call,)

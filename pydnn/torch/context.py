@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+TYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_CLASSES = (Tensor, nn.Parameter)
 
 _C = torch._C
@@ -23,6 +23,10 @@ def is_eager() -> bool:
         or is_transformed()
         or (_C._is_torch_function_mode_enabled() and _has_function_mode())
     )
+
+
+def is_eager_in_f32() -> bool:
+    return is_eager() and not _C._is_any_autocast_enabled()
 
 
 def is_transformed() -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from pydnn.torch.batches import Padding
+from pydnn.torch.batches import Packing
 from pydnn.torch.scripting import builtin_layers
 from pydnn.torch.stack import MODES, Mode, Stack
 
@@ -18,43 +18,61 @@ _BUILTIN_CELLS = {
 }
 
 
-def compute(stack: Stack, lengths: Tensor | None, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`lengths` are positive, and never grow."""
-    x, states = tensors[0], list(tensors[stack.state_places])
-    parameters = list(tensors[stack.state_places.stop :])
+def compute(
+    stack: Stack, packing: Packing | None, tensors: Sequence[Tensor | None]
+) -> list[Tensor]:
+    x, *rest = with_states(stack, packing, tensors)
+    states, parameters = [x, *rest][stack.state_places], rest[stack.state_places.stop - 1 :]
     if stack.is_cell:
+        rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in (x, *states)]
         if stack.mode == "lstm":
-            return list(torch.lstm_cell(x, states, *parameters))
-        return [_BUILTIN_CELLS[stack.mode](x, states[0], *parameters)]
+            results = [*torch.lstm_cell(rows[0], rows[1:], *parameters)]
+        else:
+            results = [_BUILTIN_CELLS[stack.mode](*rows, *parameters)]
+        return [result.view(states[0].shape) for result in results]
+    if 0 in x.shape[:-1]:
+        zero = sum(tensor[:0].sum() for tensor in (x, *rest))  # which gives each a gradient
+        y = x.new_zeros(*x.shape[:-1], stack.directions * stack.outputs)
+        return [result + zero for result in (y, *states)]
+    sizes = packing.batch_sizes if packing else None
     if MODES[stack.mode].has_attention:
-        return _augru(stack, lengths, x, tensors[1], states[0], parameters)
+        return _augru(stack, sizes, x, rest[0], states[0], parameters)
     options = stack.with_bias, stack.layers, 0.0, torch.is_grad_enabled(), stack.bidirectional
-    if lengths is None:
-        return builtin_layers(_BUILTIN[stack.mode], x, None, states, parameters, *options)
-    padding = Padding(sizes := (torch.arange(len(x))[:, None] < lengths).sum(1))
-    y, *states = builtin_layers(
-        _BUILTIN[stack.mode], padding.removed(x), sizes, states, parameters, *options
-    )
-    return [padding.added(y), *states]
+    return builtin_layers(_BUILTIN[stack.mode], x, sizes, states, parameters, *options)
+
+
+def with_states(
+    stack: Stack, packing: Packing | None, tensors: Sequence[Tensor | None]
+) -> list[Tensor]:
+    """With zeros for states that are None."""
+    x, given = tensors[0], [tensor for tensor in tensors if tensor is not None]
+    if x is None or len(given) == len(tensors):
+        return given
+    rows = packing.sizes[1:2] if packing else x.shape[-2:-1]
+    leading = rows if stack.is_cell else (stack.layers * stack.directions, *rows)
+    zeros, first = [x.new_zeros(*leading, n) for n in stack.state_widths], stack.state_places.start
+    return given[:first] + zeros + given[first:]
 
 
 def differentiate(
     stack: Stack,
-    lengths: Tensor | None,
-    tensors: Sequence[Tensor],
+    packing: Packing | None,
+    tensors: Sequence[Tensor | None],
     grads: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The wanted gradients, by a second forward pass that autograd records."""
     with torch.enable_grad():
         # Aliases, so that a tensor which is given twice, or made from another, counts only once.
-        tensors = [tensor.view_as(tensor) for tensor in tensors]
-        outputs = compute(stack, lengths, tensors)
+        aliases = [x.view_as(x) for x in with_states(stack, packing, tensors)]
+        outputs = compute(stack, packing, aliases)
     pairs = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
+    if not pairs:
+        return [None] * len(wanted)
     results = iter(
         torch.autograd.grad(
             [output for output, _ in pairs],
-            [tensor for tensor, is_wanted in zip(tensors, wanted, strict=True) if is_wanted],
+            [tensor for tensor, is_wanted in zip(aliases, wanted, strict=True) if is_wanted],
             [grad for _, grad in pairs],  # type: ignore[misc]
             create_graph=torch.is_grad_enabled(),
             allow_unused=True,
@@ -65,32 +83,30 @@ def differentiate(
 
 def _augru(
     stack: Stack,
-    lengths: Tensor | None,
+    batch_sizes: Tensor | None,
     x: Tensor,
     attention: Tensor,
     initial: Tensor,
     parameters: Sequence[Tensor],
 ) -> list[Tensor]:
-    count, finals = len(stack.direction_shapes()), []
-    for layer in range(stack.layers):
+    def by_step(data: Tensor) -> Sequence[Tensor]:
+        return data.unbind() if batch_sizes is None else torch.split(data, batch_sizes.tolist())
+
+    count, finals = len(stack.direction_shapes()), list[Tensor]()
+    for _ in range(stack.layers):
         halves = []
-        for direction in range(stack.directions):
-            index = layer * stack.directions + direction
-            w, u, b_w, b_u = [*parameters[index * count : (index + 1) * count], None, None][:4]
-            assert w is not None and u is not None
-            h, steps, order = initial[index], [], -1 if direction else 1
-            inputs = zip(linear(x, w, b_w).unbind(), attention.unbind(), strict=True)
-            for t, (from_x, a) in list(enumerate(inputs))[::order]:
-                y = _augru_step(MODES[stack.mode], from_x, a, h, u, b_u)
-                if lengths is None:
-                    h = y
-                else:
-                    is_running = (t < lengths).to(x.device)[:, None]
-                    h, y = y.where(is_running, h), y.where(is_running, 0)
-                steps.append(y)
-            halves.append(torch.stack(steps[::order]))
+        for order in (1, -1)[: stack.directions]:
+            w, u, *biases = parameters[len(finals) * count :][:count]
+            b_w, b_u = biases or (None, None)
+            h, steps = initial[len(finals)], []
+            for from_x, a in [*zip(by_step(linear(x, w, b_w)), by_step(attention), strict=True)][
+                ::order
+            ]:
+                steps.append(_augru_step(MODES[stack.mode], from_x, a, h[: a.shape[0]], u, b_u))
+                h = torch.cat([steps[-1], h[a.shape[0] :]])
+            halves.append((torch.stack if batch_sizes is None else torch.cat)(steps[::order]))
             finals.append(h)
-        x = torch.cat(halves, 2)
+        x = torch.cat(halves, -1)
     return [x, torch.stack(finals)]
 
 

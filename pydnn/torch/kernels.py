@@ -1,203 +1,186 @@
-"""One layer's two passes, computed by the RNN primitive."""
+"""Running a stack's programs on tensors in f32. A small step spends most of its time here.
+
+Generated code checks no bounds, so every address comes through `_addresses` or from a new tensor.
+"""
 
 import functools
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pydnn.core.dtypes import Array, DataType
-from pydnn.core.memory import PAGE, MemoryDesc
-from pydnn.core.primitive import Primitive
-from pydnn.rnn.desc import RnnDesc
-from pydnn.rnn.kinds import CellKind, Prop
-from pydnn.rnn.pd import rnn_bwd_pd, rnn_fwd_pd
-from pydnn.rnn.tensors import DESTINATIONS
-from pydnn.rnn.workspace import WorkspaceLayout
+from pydnn.codegen.isa import current_isa
+from pydnn.codegen.runtime import Plans
+from pydnn.core.dtypes import DataType
+from pydnn.torch.batches import Packing
+from pydnn.torch.context import PLAIN_CLASSES
+from pydnn.torch.programs import SYMBOLS, Form, Order, program, workspace_starts
+from pydnn.torch.stack import MODES, Shape, Stack
 from pydnn.torch.threads import on_torch_threads
-from pydnn.torch.weights import Parameters, to_primitive, write_gradients
-from pydnn.torch.workspaces import aligned, new_workspace
+from pydnn.torch.workspaces import new_workspace
 
-DATA_TYPES = {
-    torch.float32: DataType.f32,
-    torch.float64: DataType.f64,
-    torch.bfloat16: DataType.bf16,
-    torch.float16: DataType.f16,
-}
+_LEAST_RECYCLED = 1 << 18  # floats: the system's allocator recycles fewer by itself
+
+Tensors = Sequence[Tensor | None]
 
 
-class _Layer(NamedTuple):
-    """All that decides a layer's descriptor, except T and N."""
+class Call(NamedTuple):
+    """What a first look at a call's tensors has found."""
 
-    cell: CellKind
-    activation: str
-    dtype: DataType
-    directions: int
-    channels: int
-    units: int
-    outputs: int
-    with_bias: bool
-    with_lengths: bool
+    kernels: "Kernels"
+    packing: Packing | None
+    sizes: tuple[int, int, int]
+    order: Order
+    shapes: list[Shape]
+    result_shapes: list[Shape]
+    addresses: list[int]
 
-    @classmethod
-    def of(cls, mode: str, lengths: Tensor | None, tensors: Sequence[Tensor]) -> "_Layer":
-        is_vanilla = mode in ("tanh", "relu")
-        cell = CellKind("vanilla_rnn" if is_vanilla else mode)
-        x, h = tensors[0], tensors[1 + cell.has_attention]
-        parameters = tensors[1 + cell.has_attention + cell.states :]
-        return cls(
-            cell, mode if is_vanilla else "tanh", DATA_TYPES[x.dtype], int(h.shape[0]),
-            int(x.shape[2]), int(parameters[0].shape[0]) // cell.gates, int(h.shape[2]),
-            any(parameter.ndim == 1 for parameter in parameters), lengths is not None,
-        )  # fmt: skip
 
-    def split(self, tensors: Sequence[Tensor]) -> tuple[dict[str, Array], list[Parameters]]:
-        """Views of the operators' list: the sources by name, and each direction's parameters."""
-        sources = ["src_layer", *["attention"] * self.cell.has_attention]
-        sources += ["src_iter", "src_iter_c"][: self.cell.states]
-        names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.with_bias]
-        names += ["weight_hr"] * (self.outputs != self.units)
-        arrays = map(_view, tensors)
-        return (
-            {name: next(arrays) for name in sources},
-            [{name: next(arrays) for name in names} for _ in range(self.directions)],
+class Kernels:
+    def __init__(self, *fields: Any) -> None:
+        self.stack = stack = Stack(*fields)
+        shapes = stack.parameter_shapes()
+        self.parameters_in = operator.itemgetter(*shapes)
+        self._parameter_shapes, self._widths = [*shapes.values()], stack.state_widths
+        self._first_state, self._has_attention = (
+            stack.state_places.start,
+            MODES[stack.mode].has_attention,
+        )
+        self._count, self._y_width = (
+            stack.layers * stack.directions,
+            stack.directions * stack.outputs,
+        )
+        self._plans, self._row_floats = (
+            Plans(functools.partial(program, stack, current_isa()), SYMBOLS),
+            0,
         )
 
+    def call(self, tensors: Sequence[Any], packing: Packing | None = None) -> Call | None:
+        """None unless all are plain, dense and of the right shapes. The states may all be None."""
+        x, stack = tensors[0], self.stack
+        if type(x) not in PLAIN_CLASSES or x.is_nested:
+            return None
+        leading, order = x.shape[:-1], _order_of(x)
+        if packing is not None:
+            leading, order, sizes = (packing.sizes[2],), "packed", packing.sizes
+        elif stack.is_cell and len(leading) < 2 and x.ndim:
+            sizes = (1, rows := leading.numel(), rows)
+        elif not stack.is_cell and len(leading) == 2:
+            sizes = (*leading, leading.numel())
+        else:
+            return None
+        if stack.is_cell:
+            results = states = [(*leading, width) for width in self._widths]
+        else:
+            states = [(self._count, sizes[1], width) for width in self._widths]
+            results = [(*leading, self._y_width), *states]
+        inputs = [(*leading, stack.channels), (*leading, 1)][: self._first_state]
+        shapes = inputs + states + self._parameter_shapes
+        if (addresses := self._addresses(tensors, shapes, order)) is None or not sizes[2]:
+            return None
+        return Call(self, packing, sizes, order, shapes, results, addresses)
 
-@functools.lru_cache(256)
-def _desc(layer: _Layer, T: int, N: int) -> RnnDesc:
-    return RnnDesc.from_sizes(
-        layer.cell, T=T, MB=N, SLC=layer.channels, DHC=layer.units, DIC=layer.outputs,
-        direction="concat" if layer.directions == 2 else "left2right", dtype=layer.dtype,
-        activation=layer.activation, with_bias=layer.with_bias, with_lengths=layer.with_lengths,
-        with_projection=layer.outputs != layer.units,
-    )  # fmt: skip
+    def workspace_size(self, rows: int) -> int:
+        if not self._row_floats:
+            self._row_floats = workspace_starts(self.stack)[-1]
+        return rows * self._row_floats
 
+    def forward(self, call: Call, x: Tensor, is_training: bool) -> list[Tensor]:
+        """The results, and when training the workspace after them."""
+        results = [x.new_empty(*shape) for shape in call.result_shapes]
+        outputs, saved = [result.data_ptr() for result in results], 0
+        if is_training:
+            results.append(_new_workspace(x, self.workspace_size(call.sizes[2])))
+            saved = results[-1].data_ptr()
+        form = Form(call.order, call.addresses[self._first_state] != 0, is_training)
+        tables = call.packing.tables if call.packing else (0, 0)
+        on_torch_threads(self._run, call.sizes, form, (*call.addresses, saved, *tables, *outputs))
+        return results
 
-@functools.lru_cache(256)
-def _primitive(layer: _Layer, T: int, N: int, prop: Prop) -> Primitive:
-    if prop is Prop.backward:
-        return rnn_bwd_pd(rnn_fwd_pd(_desc(layer, T, N), Prop.forward_training)).create()
-    return rnn_fwd_pd(_desc(layer, T, N), prop).create()
+    def backward(
+        self,
+        call: Call,
+        tensors: Tensors,
+        workspace: Tensor,
+        grads: Tensors,
+        wanted: tuple[bool, ...],
+    ) -> list[Tensor | None] | None:
+        """None if something is not plain. Hooks and `.data` can have changed any saved tensor."""
+        order = _order_of(grads[0]) if type(grads[0]) is Tensor else "time_first"
+        inputs = self._addresses(tensors, call.shapes, call.order)
+        size = self.workspace_size(call.sizes[2])
+        seeds = _addresses([*grads, workspace], [*call.result_shapes, (size,)], order)
+        if inputs is None or seeds is None:
+            return None
+        results = [torch.empty_like(t) if w else None for t, w in zip(tensors, wanted, strict=True)]  # type: ignore[arg-type]
+        outputs = [0 if result is None else result.data_ptr() for result in results]
+        saved, has_states = seeds.pop(), inputs[self._first_state] != 0
+        form = Form(call.order, has_states, True, wanted, (*map(bool, seeds),), order)
+        tables = call.packing.tables if call.packing else (0, 0)
+        on_torch_threads(self._run, call.sizes, form, (*inputs, saved, *tables, *seeds, *outputs))
+        return results
 
+    def _run(self, sizes: tuple[int, ...], form: Form, addresses: Sequence[int]) -> None:
+        self._plans.find(sizes, form).run(*addresses)
 
-@functools.lru_cache(256)
-def _workspace_terms(layer: _Layer) -> tuple[int, int, int]:
-    """Elements for each row, for each step of each row, and at most between the regions."""
-    empty, one = (vars(WorkspaceLayout.of(_desc(layer, T, 1), True)).values() for T in (0, 1))
-    per_row = sum(region.size for region in empty)
-    return per_row, sum(region.size for region in one) - per_row, len(one) * PAGE
-
-
-def _workspace_size(layer: _Layer, T: int, N: int) -> int:
-    """Just above `ws_size`, as a polynomial that a compiler can keep symbolic in T and N."""
-    per_row, per_step, padding = _workspace_terms(layer)
-    return N * (per_row + T * per_step) + padding
-
-
-def _view(tensor: Tensor) -> Array:
-    tensor = tensor.resolve_neg()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(DataType.bf16.numpy)
-    return tensor.detach().numpy()
-
-
-def _as(md: MemoryDesc, array: Array) -> Array:
-    """States gain the layer axis, and those that the primitive keeps wider are converted."""
-    return array.reshape(md.dims).astype(md.dtype.numpy, copy=False)
-
-
-def _filled(md: MemoryDesc, value: float) -> Array:
-    """A constant array that takes one row of memory."""
-    return np.broadcast_to(np.full(md.dims[-1], value, md.dtype.numpy), md.dims)
-
-
-def _inputs(
-    layer: _Layer, desc: RnnDesc, lengths: Tensor | None, tensors: Sequence[Tensor]
-) -> dict[str, Array]:
-    sources, directions = layer.split(tensors)
-    if lengths is not None:
-        sources["lengths"] = _view(lengths)
-    inputs = {name: _as(getattr(desc, name), array) for name, array in sources.items()}
-    return inputs | to_primitive(desc, directions)
-
-
-def _execute(
-    primitive: Primitive,
-    args: dict[str, Array],
-    outputs: dict[str, tuple[MemoryDesc, Array]],
-) -> dict[str, Array]:
-    """Run into `outputs`: directly where an array has the primitive's type, else by a copy."""
-    direct = {n: a.reshape(md.dims) for n, (md, a) in outputs.items() if a.dtype == md.dtype.numpy}
-    results = on_torch_threads(lambda: primitive.execute(**args, **direct))
-    for name in outputs.keys() - direct.keys():
-        array = outputs[name][1]
-        array[...] = results[name].reshape(array.shape)
-    return results
-
-
-def _new_outputs(layer: _Layer, tensors: Sequence[Tensor]) -> list[Tensor]:
-    x, first = tensors[0], 1 + layer.cell.has_attention
-    y = x.new_empty((*x.shape[:2], layer.directions * layer.outputs))
-    return [y, *_new_like(tensors[first : first + layer.cell.states])]
+    def _addresses(self, tensors: Tensors, shapes: list[Shape], order: Order) -> list[int] | None:
+        addresses = _addresses(tensors, shapes, order)
+        if addresses is None or 0 not in addresses:
+            return addresses
+        absent = [index for index, address in enumerate(addresses) if not address]
+        return addresses if absent == [*range(len(shapes))][self.stack.state_places] else None
 
 
-def _new_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in tensors]
+kernels_of = functools.lru_cache(128)(Kernels)
+"""From the fields of a `Stack`."""
 
 
-def forward(
-    mode: str, lengths: Tensor | None, tensors: Sequence[Tensor], training: bool
-) -> list[Tensor]:
-    """y, the final states, and when training the workspace."""
-    layer, (T, N, _) = _Layer.of(mode, lengths, tensors), tensors[0].shape
-    desc, results = _desc(layer, T, N), _new_outputs(layer, tensors)
-    args = _inputs(layer, desc, lengths, tensors)
-    outputs = {n: (getattr(desc, n), _view(t)) for n, t in zip(DESTINATIONS, results, strict=False)}
-    if training:
-        results.append(new_workspace(_workspace_size(layer, T, N), desc.real_dtype))
-        args["workspace"] = _view(results[-1])
-    prop = Prop.forward_training if training else Prop.forward_inference
-    _execute(_primitive(layer, T, N, prop), args, outputs)
-    return results
+def is_dense(tensor: Tensor, may_be_batch_first: bool) -> bool:
+    is_ordered = tensor.is_contiguous() or (
+        may_be_batch_first and _order_of(tensor) == "batch_first"
+    )
+    return is_ordered and not tensor.is_neg()
 
 
-def forward_shapes(
-    mode: str, lengths: Tensor | None, tensors: Sequence[Tensor], training: bool
-) -> list[Tensor]:
-    layer, x = _Layer.of(mode, lengths, tensors), tensors[0]
-    results = _new_outputs(layer, tensors)
-    if training:
-        size = _workspace_size(layer, x.shape[0], x.shape[1])
-        results.append(x.new_empty(size, dtype=torch.promote_types(x.dtype, torch.float32)))
-    return results
+def _new_workspace(x: Tensor, count: int) -> Tensor:
+    return x.new_empty(count) if count < _LEAST_RECYCLED else new_workspace(count, DataType.f32)
 
 
-def backward(
-    mode: str,
-    lengths: Tensor | None,
-    tensors: Sequence[Tensor],
-    workspace: Tensor,
-    grads: Sequence[Tensor | None],
-) -> list[Tensor]:
-    """The gradient of each tensor, from those of y and the final states. None stands for zeros."""
-    layer, (T, N, _) = _Layer.of(mode, lengths, tensors), tensors[0].shape
-    desc, results = _desc(layer, T, N), _new_like(tensors)
+def _order_of(x: Tensor) -> Order:
+    if x.ndim == 3 and x.layout is torch.strided and not x.is_contiguous():
+        steps, _, width = x.shape
+        if x.stride() == (width, steps * width, 1):
+            return "batch_first"
+    return "time_first"
 
-    def diff_md(name: str) -> MemoryDesc:
-        return getattr(desc, name).replace(dtype=desc.real_dtype)
 
-    args = _inputs(layer, desc, lengths, tensors)
-    args["workspace"] = _view(aligned(workspace, desc.real_dtype))
-    for name, grad in zip(DESTINATIONS, grads, strict=False):
-        # The workspace has every state, so the outputs need not be saved, and users may change
-        # them in place. NaN would expose an implementation that did read them.
-        args[name], md = _filled(getattr(desc, name), np.nan), diff_md(name)
-        args[f"diff_{name}"] = _filled(md, 0) if grad is None else _as(md, _view(grad))
-    sources, directions = layer.split(results)
-    outputs = {f"diff_{name}": (diff_md(name), array) for name, array in sources.items()}
-    diffs = _execute(_primitive(layer, T, N, Prop.backward), args, outputs)
-    write_gradients(desc, diffs, directions)
-    return results
+def _addresses(tensors: Tensors, shapes: Sequence[Shape], order: Order) -> list[int] | None:
+    """0 for None. The first tensor has to be in this order."""
+    addresses, float32 = [], torch.float32
+    if len(tensors) != len(shapes):
+        return None
+    try:
+        for tensor, shape in zip(tensors, shapes, strict=False):
+            if tensor is None:
+                addresses.append(0)
+            elif (
+                type(tensor) in PLAIN_CLASSES
+                and tensor.dtype is float32
+                and tensor.is_cpu
+                and tensor.shape == shape
+                and (
+                    tensor.is_contiguous()
+                    if addresses or order != "batch_first"
+                    else _order_of(tensor) == order
+                )
+                and not tensor.is_neg()
+                and (address := tensor.data_ptr())
+            ):
+                addresses.append(address)
+            else:
+                return None
+    except RuntimeError:  # it has no memory, or no one shape
+        return None
+    return addresses

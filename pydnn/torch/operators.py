@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydnn.torch import context, equations, kernels, recurrence
+from pydnn.core.errors import InvalidArguments, Unimplemented
+from pydnn.torch import context, equations, recurrence
+from pydnn.torch.batches import Packing
+from pydnn.torch.kernels import Call, Tensors, kernels_of
+from pydnn.torch.recurrence import densely
 from pydnn.torch.stack import Stack
 
 _LIBRARY = torch.library.Library("pydnn", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -19,8 +23,9 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 )
 
 
-def run_layer(stack: Stack, lengths: Tensor | None, tensors: Sequence[Tensor]) -> list[Tensor]:
-    results: list[Tensor] = torch.ops.pydnn.rnn_forward(stack.mode, lengths, tensors, False)
+def run_layer(stack: Stack, packing: Packing | None, tensors: Tensors) -> list[Tensor]:
+    tensors = equations.with_states(stack, packing, tensors)
+    results: list[Tensor] = torch.ops.pydnn.rnn_forward(stack.mode, None, tensors, False)
     return results
 
 
@@ -29,47 +34,58 @@ def _layer(
     mode: str, lengths: Tensor | None, tensors: Sequence[Tensor], training: bool
 ) -> list[Tensor]:
     """`training` only adds an empty result, where older programs expect one that they ignore."""
-    stack = Stack.of_layer(mode, tensors)
+    if lengths is not None:
+        raise Unimplemented("lengths: expected None, since a packed batch cannot be exported")
+    stack, dtype = Stack.of_layer(mode, tensors), tensors[0].dtype
     results: Sequence[Tensor]
-    if context.hides_operators() or not all(map(context.is_supported, tensors)):
-        results = equations.compute(stack, lengths, tensors)
+    is_empty = 0 in tensors[0].shape
+    if is_empty or context.hides_operators() or not all(map(context.is_supported, tensors)):
+        results = equations.compute(stack, None, tensors)
     elif context.is_eager() and all(map(context.has_memory, tensors)):
-        results = recurrence.run(stack, lengths, tensors)
+        results = recurrence.run(stack, None, [tensor.float() for tensor in tensors])
     else:
         saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        results = _forward(mode, lengths, tensors, saves)[: 1 + len(stack.state_widths)]
-    return [*results, tensors[0].new_empty(0)] if training else list(results)
+        results = _forward(mode, [tensor.float() for tensor in tensors], saves)
+    results = [result.to(dtype) for result in results[: 1 + len(stack.state_widths)]]
+    return [*results, tensors[0].new_empty(0)] if training else results
 
 
 @torch.library.custom_op("pydnn::rnn_forward_kernels", mutates_args=(), device_types="cpu")
-def _forward(
-    mode: str, lengths: Tensor | None, tensors: Sequence[Tensor], training: bool
-) -> list[Tensor]:
+def _forward(mode: str, tensors: Sequence[Tensor], training: bool) -> list[Tensor]:
     """y, the final states, and when training the workspace."""
-    return kernels.forward(mode, lengths, tensors, training)
+    call, dense = _call(mode, tensors)
+    return call.kernels.forward(call, dense[0], training)
 
 
-_forward.register_fake(kernels.forward_shapes)
+@_forward.register_fake
+def _forward_shapes(mode: str, tensors: Sequence[Tensor], training: bool) -> list[Tensor]:
+    stack, x = Stack.of_layer(mode, tensors), tensors[0]
+    shapes = [(*x.shape[:2], stack.directions * stack.outputs)]
+    shapes += [state.shape for state in tensors[stack.state_places]]
+    if training:
+        shapes.append((kernels_of(*stack).workspace_size(x.shape[0] * x.shape[1]),))
+    return [x.new_empty(shape) for shape in shapes]
 
 
 @torch.library.custom_op("pydnn::rnn_backward_kernels", mutates_args=(), device_types="cpu")
 def _backward(
     mode: str,
-    lengths: Tensor | None,
     tensors: Sequence[Tensor],
     workspace: Tensor,
     grads: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """The wanted gradients, from those of y and the final states."""
-    results = kernels.backward(mode, lengths, tensors, workspace, grads)
-    return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
+    call, dense = _call(mode, tensors)
+    results = call.kernels.backward(call, dense, workspace, densely(grads), tuple(wanted))
+    if results is None:
+        raise InvalidArguments("expected the workspace and the gradients of this layer's results")
+    return [result.contiguous() for result in results if result is not None]
 
 
 @_backward.register_fake
 def _backward_shapes(
     mode: str,
-    lengths: Tensor | None,
     tensors: Sequence[Tensor],
     workspace: Tensor,
     grads: Sequence[Tensor],
@@ -78,21 +94,28 @@ def _backward_shapes(
     return [t.new_empty(t.shape) for t, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
 
 
+def _call(mode: str, tensors: Sequence[Tensor]) -> tuple[Call, list[Any]]:
+    dense = densely(tensors)
+    if (call := kernels_of(*Stack.of_layer(mode, tensors)).call(dense)) is None:
+        raise InvalidArguments("tensors: expected those of one layer, in float32 and not empty")
+    return call, dense
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.mode, lengths, tensors, _ = inputs
+    ctx.mode, tensors, _ = inputs
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
     ctx.mark_non_differentiable(output[-1])
-    ctx.save_for_backward(lengths, output[-1], *tensors)
+    ctx.save_for_backward(output[-1], *tensors)
 
 
-def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[None, None, list[Tensor | None], None]:
-    lengths, workspace, *tensors = ctx.saved_tensors
+def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[None, list[Tensor | None], None]:
+    workspace, *tensors = ctx.saved_tensors
     if torch.is_grad_enabled():
         stack = Stack.of_layer(ctx.mode, tensors)
-        results = equations.differentiate(stack, lengths, tensors, grads[:-1], ctx.wanted)
-        return None, None, results, None
-    given = iter(_backward(ctx.mode, lengths, tensors, workspace, grads[:-1], ctx.wanted))
-    return None, None, [next(given) if is_wanted else None for is_wanted in ctx.wanted], None
+        results = equations.differentiate(stack, None, tensors, grads[:-1], ctx.wanted)
+        return None, results, None
+    given = iter(_backward(ctx.mode, tensors, workspace, grads[:-1], ctx.wanted))
+    return None, [next(given) if is_wanted else None for is_wanted in ctx.wanted], None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)

@@ -6,41 +6,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydnn.torch import context, equations, kernels
+from pydnn.torch import context, equations
+from pydnn.torch.batches import Packing
+from pydnn.torch.kernels import Call, Kernels, Tensors, is_dense, kernels_of
 from pydnn.torch.stack import Stack
 
 
-def run(stack: Stack, lengths: Tensor | None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The results, with gradients if any tensor wants them."""
-    if "update" in stack.mode:
-        return equations.compute(stack, lengths, tensors)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Recurrence.apply(stack, lengths, *tensors)  # type: ignore[no-untyped-call]
-    return kernels.forward(stack.mode, lengths, tensors, False)
+def run(stack: Stack, packing: Packing | None, tensors: Tensors) -> Sequence[Tensor]:
+    """The results, for tensors in f32 with any strides."""
+    results = run_if_plain(kernels_of(*stack), densely(tensors), packing)
+    return results or equations.compute(stack, packing, tensors)
+
+
+def run_if_plain(
+    kernels: Kernels, tensors: Sequence[Any], packing: Packing | None = None
+) -> Sequence[Tensor]:
+    """The results, with gradients if any tensor wants them. Nothing if `Kernels.call` refuses."""
+    if (call := kernels.call(tensors, packing)) is None:
+        return ()
+    if torch.is_grad_enabled():
+        for tensor in reversed(tensors):
+            if tensor is not None and tensor.requires_grad:
+                return _apply(call, *tensors)  # type: ignore[no-any-return]
+    return kernels.forward(call, tensors[0], False)
+
+
+def densely(tensors: Tensors) -> list[Tensor | None]:
+    """Only the first, which is a sequence, may stay with its batch first."""
+    return [
+        x if x is None or is_dense(x, index == 0) else x.resolve_neg().contiguous()
+        for index, x in enumerate(tensors)
+    ]
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, stack: Stack, lengths: Tensor | None, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        *results, workspace = kernels.forward(stack.mode, lengths, tensors, True)
-        ctx.stack = stack
+    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        *results, workspace = call.kernels.forward(call, tensors[0], True)
+        ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(lengths, workspace, *tensors)
+        ctx.save_for_backward(workspace, *tensors)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        lengths, workspace, *tensors = ctx.saved_tensors
-        results: Sequence[Tensor | None]
-        if (
-            torch.is_grad_enabled()
-            or not context.is_eager()
-            or not all(grad is None or context.has_memory(grad) for grad in grads)
-        ):
-            wanted = ctx.needs_input_grad[2:]
-            results = equations.differentiate(ctx.stack, lengths, tensors, grads, wanted)
-        else:
-            results = kernels.backward(ctx.stack.mode, lengths, tensors, workspace, grads)
-        return None, None, *results
+        (workspace, *tensors), call, wanted = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[1:]
+        kernels, results = call.kernels, None
+        if not torch.is_grad_enabled() and context.is_eager():
+            results = kernels.backward(call, tensors, workspace, grads, wanted)
+            if not results and all(grad is None or context.has_memory(grad) for grad in grads):
+                results = kernels.backward(call, tensors, workspace, densely(grads), wanted)
+        results = results or equations.differentiate(
+            kernels.stack, call.packing, tensors, grads, wanted
+        )
+        return None, *results
+
+
+# `Function.apply` would only see to `torch.func`, which never comes this way.
+_apply: Any = super(torch.autograd.Function, _Recurrence).apply  # type: ignore[misc]

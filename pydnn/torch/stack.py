@@ -5,7 +5,8 @@ Everything below the modules takes a `Stack` and one list of tensors:
     x [T, N, C], AUGRU's attention [T, N, 1], h [L·D, N, P], LSTM's c [L·D, N, H],
     then the parameters in PyTorch's order
 
-and gives y [T, N, D·P] and the final states. A cell has neither the first axes nor y.
+and gives y [T, N, D·P] and the final states. States that are None stand for zeros. In a packed
+batch, one axis takes the place of T and N. A cell has neither the first axes nor y, and may lack N.
 """
 
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_sequence  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import pydnn  # noqa: E402
-from pydnn.torch import AUGRU, GRU, LSTM, RNN, convert, workspaces  # noqa: E402
+from pydnn.torch import AUGRU, GRU, LSTM, RNN, convert, kernels, workspaces  # noqa: E402
 from tests.support.torch_layers import assert_agree, results, twins  # noqa: E402
 
 pytestmark = pytest.mark.frameworks
@@ -80,12 +80,18 @@ def test_a_retained_graph_survives_other_passes(kind):
         assert_agree(torch.autograd.grad(loss, x, retain_graph=True), want)
 
 
+@pytest.fixture
+def small_workspaces_are_recycled(monkeypatch):
+    monkeypatch.setattr(kernels, "_LEAST_RECYCLED", 0)
+
+
+@pytest.mark.usefixtures("small_workspaces_are_recycled")
 def test_a_workspace_is_reused_only_after_its_graph_lets_go():
     module, x = GRU(4, 6), sequences()
     workspaces._free.clear()
 
     def address(y):
-        return y.grad_fn.saved_tensors[1].data_ptr()
+        return y.grad_fn.saved_tensors[0].data_ptr()
 
     first, second = module(x)[0], module(x)[0]
     assert address(second) != address(first)
@@ -99,6 +105,7 @@ def test_a_workspace_is_reused_only_after_its_graph_lets_go():
 @pytest.mark.parametrize(
     ("kind", "options"), [("GRU", {}), ("RNN", {}), ("LSTM", {}), ("LSTM", {"proj_size": 9})]
 )
+@pytest.mark.usefixtures("small_workspaces_are_recycled")
 def test_what_a_reused_workspace_held_has_no_effect(kind, options):
     ours, theirs = twins(kind, 4, 21, bidirectional=True, **options)
     ragged = pack_sequence([torch.randn(T, 4) for T in range(11, 0, -1)])
@@ -110,6 +117,7 @@ def test_what_a_reused_workspace_held_has_no_effect(kind, options):
         assert_agree(results(ours, x), results(theirs, x))
 
 
+@pytest.mark.usefixtures("small_workspaces_are_recycled")
 def test_growing_sequences_leave_one_workspace():
     module = GRU(4, 64)
     workspaces._free.clear()

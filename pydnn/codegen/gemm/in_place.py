@@ -40,6 +40,9 @@ from pydnn.core.dtypes import Array
 from pydnn.core.memory import CACHE_LINE
 
 _ROWS_AHEAD = 12  # of the weights: no prefetcher follows a stride from page to page
+_PACKING_ROWS = 16  # packing a matrix takes about as long as multiplying so many rows by it
+_EXCESS = 0.25  # how much longer than on panels a multiply-add takes
+_TOTAL_STEPS = 4  # the multiply-adds that take as long as summing a vector's lanes
 
 
 class InPlace(NamedTuple):
@@ -58,6 +61,12 @@ class InPlace(NamedTuple):
             and len({(s.depth_stride, s.unit_stride) for s in self.sources}) == 1
             and (self._is_dense_in_depth or (self.sources[0].unit_stride == 4 and not mixes_gates))
         )
+
+    def is_faster(self, rows: int) -> bool:
+        """Than packing, for so many rows in all. Dot products end with sums across their lanes."""
+        depth = self.panels.segments * self.panels.depth
+        excess = _EXCESS + self._is_dense_in_depth * _TOTAL_STEPS * self.panels.isa.lanes / depth
+        return rows * excess <= _PACKING_ROWS
 
     def table(self) -> Array:
         panels, width = self.panels, PANEL * self.panels.isa.lanes
@@ -160,7 +169,7 @@ def _totals(vectors: Sequence[Value]) -> Value:
 
 @routine
 def _strided_tiles(name: str, isa: Isa) -> None:
-    """For rows that are dense, as PyTorch's are in the backward pass: the usual tile, at a stride."""
+    """For dense rows, as PyTorch has in the backward pass: the usual tile, at a stride."""
     lanes = isa.lanes
     with function(name, 6) as (rows, vectors, *addresses), cases() as case:
         of = _Operands(lanes, rows, *addresses)

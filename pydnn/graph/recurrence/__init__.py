@@ -27,7 +27,7 @@ From a schedule to a program, for a class of sizes:
 from pydnn.graph.recurrence.backward import Passes, differentiated
 from pydnn.graph.recurrence.equations import Carry, Recurrence, Write
 from pydnn.graph.recurrence.listing import listing
-from pydnn.graph.recurrence.loops import filled_with_zeros
+from pydnn.graph.recurrence.loops import added_up, filled_with_zeros
 from pydnn.graph.recurrence.memory import Scan
 from pydnn.graph.recurrence.operands import forms_of, tensor_for
 from pydnn.graph.recurrence.operators import column_sums, rounded
@@ -45,6 +45,7 @@ __all__ = [
     "Scans",
     "Schedule",
     "Write",
+    "added_up",
     "column_sums",
     "differentiated",
     "filled_with_zeros",

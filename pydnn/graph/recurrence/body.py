@@ -42,8 +42,8 @@ class Port(NamedTuple):
     """How a loop reaches one operand."""
 
     view: int
-    rows: Literal["none", "own", "callers"]
-    """Whether the view is a bare address, one of the engine's buffers, or any `View`."""
+    rows: Literal["none", "own", "callers", "packed"]
+    """Whether the view is a bare address, one of the engine's buffers, any `View`, or packed."""
     storage: Format | Type
     columns: Literal["dense", "padded", "same", "strided", "gate"]
     """"padded" has room for whole vectors, and "gate" is in the order of a tile's sums."""
@@ -157,6 +157,8 @@ class Columns:
         views = self._args.scope("views")
         if port.rows == "none":
             return views.pointer(port.view, I8)
+        if port.rows == "packed":
+            return row.of_packed(views.scope(port.view))
         return row.of(views.scope(port.view), port.rows == "callers")
 
     def _value(self, x: Node, span: Span, values: dict[Node, Value]) -> Value:

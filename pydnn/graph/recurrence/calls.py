@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pydnn.codegen import gemm
 from pydnn.codegen.compile import Call, Kernel
 from pydnn.codegen.dsl import F32_FORMAT, NOWHERE, Address
 from pydnn.codegen.gemm import PANEL, tile_rows
@@ -149,16 +148,14 @@ class Calls:
         return [call] if vectors else []
 
     def _product(self, product: Product, part: int, rider: Address = NOWHERE) -> dict[str, Any]:
-        panels, at = self.memory.weights.panels[matrices_in(product)]
         places = [self.memory.place(left, part) for left in product.lefts]
         lefts = [place.view.plus(place.offset) for place in places]
         offsets = NOWHERE
         if len(lefts) > 1:
             starts = [int(place.address.offset) for place in places]
             offsets = self.planning.constant(np.array(starts, np.int64) - starts[0])
-        right: gemm.Product = panels.product(at, offsets)
-        is_host = len(lefts) == 1 and gemm.takes_riders(panels.precision)
-        return {"product": right._replace(rider=rider) if is_host else right, "left": lefts[0]}
+        right = self.memory.weights.product(matrices_in(product), offsets, rider)
+        return {"product": right, "left": lefts[0]}
 
     def _spares(self, stage: Stage) -> bool:
         """Whether a product can read its left from the caller's tensor, which it then will."""

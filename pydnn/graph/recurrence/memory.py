@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-from pydnn.codegen.dsl import F32_FORMAT, I32, U8, Address, Format, Type
-from pydnn.codegen.gemm import PANEL, Panels
+import numpy as np
+
+from pydnn.codegen.dsl import F32_FORMAT, I32, NOWHERE, U8, Address, Format, Type
+from pydnn.codegen.gemm import PANEL, InPlace, Panels, Product, Source, takes_riders
 from pydnn.codegen.isa import Isa
 from pydnn.codegen.runtime import Planning, Tensor, dense_strides, row_pitch
 from pydnn.core.arithmetic import round_up
@@ -52,13 +54,23 @@ class Scan(NamedTuple):
     """The tensors whose first axis counts steps as they are taken, rather than time."""
     adds_to: Collection[str] = ()
     """The results that are added to what is there."""
+    packed: Collection[str] = ()
+    """In a ragged batch whose longest rows come first, the tensors [total, …] that hold one step's
+    rows after another's, without padding."""
+    starts: Address = NOWHERE
+    """For those, each step's first row, as i64."""
+    overwrites_sums: bool = False
+    """Whether the gradients of weights are written, rather than added to. They must be dense, and
+    a matrix's products must each have a part of it to themselves."""
+    reads_in_place: bool = False
+    """Whether a short call may leave plain weights unpacked, which rounds differently."""
 
 
 class Place(NamedTuple):
     """Where a view of a parameter lies."""
 
     view: View | Address
-    rows: Literal["none", "own", "callers"]
+    rows: Literal["none", "own", "callers", "packed"]
     storage: Format | Type
     offset: Dim
     strides: tuple[Dim, ...]
@@ -92,12 +104,24 @@ def viewed(x: Node, whole: Place) -> Place:
 class Weights:
     """What all rows of a scan share."""
 
-    def __init__(self, scan: Scan, planning: Planning, isa: Isa, allocate: Allocate) -> None:
+    def __init__(
+        self, scan: Scan, planning: Planning, isa: Isa, allocate: Allocate, rows: int
+    ) -> None:
+        """A call has about so many rows, in all its steps."""
         self._scan, self._planning, self._isa, self._allocate = scan, planning, isa, allocate
         self.packings = list[Packing]()
         """What a call has to pack before it begins."""
         uses = dict.fromkeys(map(matrices_in, scan.schedule.products))
-        self.panels = {use: self._packed(use, index) for index, use in enumerate(uses)}
+        self.in_place = {use: way for use in uses if (way := self._in_place(use, rows))}
+        others = (use for use in uses if use not in self.in_place)
+        self.panels = {use: self._packed(use, index) for index, use in enumerate(others)}
+
+    def product(self, use: Matrices, offsets: Address, rider: Address) -> Product:
+        if way := self.in_place.get(use):
+            return way.product(self._planning.constant(way.table()), offsets)
+        panels, at = self.panels[use]
+        is_host = panels.segments == 1 and takes_riders(panels.precision)
+        return panels.product(at, offsets)._replace(rider=rider if is_host else NOWHERE)
 
     def tensor(self, x: Node) -> Tensor:
         given = x if x.op == "constant" else self._scan.tensors.get(name_of(x))
@@ -118,6 +142,20 @@ class Weights:
         panels, at = self.panels[use]
         place = Place(at.plus(panels.column_sums), "none", I32, 0, (I32.size,))
         return place, (use.index((matrix,)), len(use))
+
+    def _in_place(self, use: Matrices, rows: int) -> InPlace | None:
+        base = base_of(use[0][0])
+        given = self._scan.tensors.get(base.attrs.get("name", ""))
+        is_plain = isinstance(given, Tensor) and not given.is_packed and given.dtype == np.float32
+        if not (self._scan.reads_in_place and is_plain):
+            return None
+        tensor = self.tensor(base)
+        if not (block := Block.of(use, self._scan.schedule.numerics.of(base), tensor.strides)):
+            return None
+        places = zip(block.starts, block.strides, strict=True)
+        sources = [Source(tensor.address.plus(start), *strides) for start, strides in places]
+        way = InPlace(block.panels(self._isa), sources)
+        return way if way.is_possible and way.is_faster(rows) else None
 
     def _packed(self, use: Matrices, index: int) -> tuple[Panels, Address]:
         schedule, base = self._scan.schedule, base_of(use[0][0])
@@ -172,6 +210,8 @@ class Memory:
         self._sharing = sharing_of(scan.schedule)
         self.instead = dict[Node, Place]()
         """Buffers whose copy is spared, and gradients that a team keeps for itself."""
+        self.unwritten: Collection[Node] = ()
+        """The gradients that hold anything, and that products are to overwrite."""
 
     def place(self, x: Node, part: int = 0, moment: Moment = "step") -> Place:
         base = base_of(x)
@@ -191,7 +231,12 @@ class Memory:
         tensor, rows = self.weights.tensor(x), self.rows
         stride, pitch, *strides = (0, *tensor.strides)[-x.ndim - 1 :]
         address, length_stride = tensor.address, 0
-        if self.scan.reverse and name_of(x) not in self.scan.by_step:
+        is_reversed = self.scan.reverse and name_of(x) not in self.scan.by_step
+        if name_of(x) in self.scan.packed:
+            view = View(address, 0, -1 if is_reversed else 1, -1, pitch, int(is_reversed))
+            view = view._replace(starts=self.scan.starts)
+            return Place(view, "packed", storage_of(tensor), 0, tuple(strides), is_far=True)
+        if is_reversed:
             address = address.plus(-stride if rows.is_ragged else (rows.steps - 1) * stride)
             stride, length_stride = -stride, stride
         if rows.is_ragged:

@@ -1,12 +1,12 @@
 """The gradients of matrices: for each chunk of steps, to += leftᵀ·right as one large product."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pydnn.codegen.compile import Call
 from pydnn.codegen.dsl import F32, Address, Count, Pitched
-from pydnn.codegen.gemm import Panels, Precision, Source, added_product, transpose
+from pydnn.codegen.gemm import Panels, Precision, Source, added_product, raw_product, transpose
 from pydnn.codegen.runtime import row_pitch
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import DataType
@@ -42,6 +42,15 @@ def outer_tasks(calls: Calls) -> list[Task]:
             accesses = [Access(transposed(outer.left), None, False), _access(outer)]
             tasks.append(Task(functools.partial(_product, calls, outer), accesses))
     return tasks
+
+
+def filled_by_outers(calls: Calls) -> list[Node]:
+    """The gradients that one chunk's products can write in full, in whole vectors."""
+    sizes = Counter[Node]()
+    for outer in calls.schedule.outers:
+        if width_of(_along_rows(calls, outer).right) % calls.isa.lanes == 0:
+            sizes[base_of(outer.to)] += int(outer.to.size)
+    return [x for x in calls.schedule.sums if sizes[x] == x.size]
 
 
 def _along_rows(calls: Calls, outer: Outer) -> Outer:
@@ -108,14 +117,19 @@ def _product(calls: Calls, outer: Outer, part: int) -> Sequence[Call]:
         return []
     (panels, at), left = _panels(calls, outer.right, part), _transposed(calls, outer.left)
     to, rows = calls.memory.place(outer.to), width_of(outer.left)
-    call = added_product(calls.isa)(
-        operand=left.address,
-        operand_pitch=left.pitch,
-        rows=Count(rows),
-        columns=len(columns),
-        to=to.view.plus(to.offset + columns.start * F32.size),
-        to_pitch=to.strides[0],
-        block=block_vectors(rows, 1, calls.isa.geometry),
-        product=panels.product(at, depth=_depth(calls)),
-    )
-    return [call]
+    corner, pitch = to.view.plus(to.offset + columns.start * F32.size), to.strides[0]
+    product = panels.product(at, depth=_depth(calls))
+    both = {
+        "operand": left.address,
+        "operand_pitch": left.pitch,
+        "rows": Count(rows),
+        "product": product,
+    }
+    if base_of(outer.to) in calls.memory.unwritten:
+        vectors = len(columns) // calls.isa.lanes  # in one block, so that the writes are a stream
+        kernel = raw_product(calls.isa)
+        return [kernel(both, sums=corner, sums_pitch=pitch, vectors=(0, vectors), block=vectors)]
+    block = block_vectors(rows, 1, calls.isa.geometry)
+    return [
+        added_product(calls.isa)(both, columns=len(columns), to=corner, to_pitch=pitch, block=block)
+    ]

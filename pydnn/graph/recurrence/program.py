@@ -21,6 +21,7 @@ from pydnn.graph.recurrence.calls import Calls
 from pydnn.graph.recurrence.equations import name_of
 from pydnn.graph.recurrence.loops import added_up, filled_with_zeros
 from pydnn.graph.recurrence.memory import Allocate, Memory, Place, Room, Scan, Weights, storage_of
+from pydnn.graph.recurrence.outers import filled_by_outers
 from pydnn.graph.recurrence.partition import (
     Job,
     Partition,
@@ -123,7 +124,7 @@ class Scans:
         numbers = {"data_scale": numerics.data_scale, "data_shift": numerics.data_shift}
         for name in map(name_of, scan.schedule.results if self.lengths else ()):
             to = scan.tensors[name]
-            if isinstance(to, Tensor) and name not in (*scan.by_step, *scan.adds_to):
+            if isinstance(to, Tensor) and name not in (*scan.by_step, *scan.adds_to, *scan.packed):
                 nodes += filled_with_zeros(self.isa, to, way.threads, **numbers)
         return nodes
 
@@ -132,7 +133,7 @@ class _Teams:
     """The threads of some chains that run at the same time."""
 
     def __init__(self, scans: Scans, job: Job, way: Partition) -> None:
-        self._scans, self._way, self._isa = scans, way, scans.isa
+        self._scans, self._job, self._way, self._isa = scans, job, way, scans.isa
         most_rows, most_steps = rows_class(scans.rows).most or 1, steps_class(scans.steps).most
         self._turns = groups_per_team(most_rows, way.teams)
         count = way.teams * self._turns
@@ -147,10 +148,7 @@ class _Teams:
         scans, way, isa = self._scans, self._way, self._isa
         packings, once, lists, gathering = [], list[Node](), [], list[Node]()
         for index, chain in enumerate(chains):
-            layers = [
-                (scan, Weights(scan, scans.planning, isa, scans.allocator("weights", index, layer)))
-                for layer, scan in enumerate(chain)
-            ]
+            layers = [(scan, self._weights(scan, index, n)) for n, scan in enumerate(chain)]
             for scan, weights in layers:
                 packings += weights.packings
                 once += self._calls(scan, weights, (index, 0), 0).alone(scan.schedule.once)
@@ -166,6 +164,10 @@ class _Teams:
         is_float = chains[0][0].schedule.numerics.precision.sums.is_float
         weights_ready = [*once, *packing] if is_float else [*packing, *once]
         return [*self._preparation, *weights_ready, *side_by_side(lists), *gathering]
+
+    def _weights(self, scan: Scan, chain: int, layer: int) -> Weights:
+        allocate, job = self._scans.allocator("weights", chain, layer), self._job
+        return Weights(scan, self._scans.planning, self._isa, allocate, job.steps * job.batch)
 
     def _calls(self, scan: Scan, weights: Weights, team: Hashable, group: int) -> Calls:
         schedule, way, room = scan.schedule, self._way, self._room
@@ -195,22 +197,29 @@ class _Teams:
         team: int,
         own: dict[Value, Tensor],
     ) -> list[Node]:
-        nodes = self._on_first_part(self._zeros([(own[x].address, x.size) for x in own]))
+        nodes = list[Node]()
         for group in range(team * self._turns, (team + 1) * self._turns):
             for scan, weights in layers:
                 calls, schedule = self._calls(scan, weights, (chain, team), group), scan.schedule
                 for x, tensor in own.items():
                     place = Place(tensor.address, "none", storage_of(tensor), 0, tensor.strides)
                     calls.memory.instead[x] = place
+                is_fresh = (own or scan.overwrites_sums) and group % self._turns == 0
+                if is_fresh and scan.overwrites_sums and self._has_one_chunk():
+                    calls.memory.unwritten = filled_by_outers(calls)
                 totals = [x for x, buffer in schedule.buffers.items() if buffer.lifetime == "total"]
                 timeline = Timeline(calls, self._way)
                 if self._scans.is_eager and group == 0:
                     self._compile_the_rest(calls, timeline)
-                places = [(calls.memory.place(x).address, x.size) for x in totals]
-                nodes += self._on_first_part(self._zeros(places)) if totals else []
+                empty = [x for x in schedule.sums if is_fresh and x not in calls.memory.unwritten]
+                places = [(calls.memory.place(x).address, x.size) for x in (*totals, *empty)]
+                nodes += self._on_first_part(self._zeros(places)) if totals or schedule.sums else []
                 nodes += timeline.nodes()
                 nodes += self._on_first_part(calls.alone(schedule.closing)) if totals else []
         return nodes
+
+    def _has_one_chunk(self) -> bool:
+        return not self._has_many_chunks and bool(self._scans.steps >= 1)
 
     def _zeros(self, places: Sequence[tuple[Address, Dim]]) -> list[Node]:
         tensors = (Tensor(address, (F32.size,), (size,)) for address, size in places)

@@ -26,6 +26,9 @@ class View(NamedTuple):
     """Times the row's length & mask."""
     packed_pitch: Dim = 0
     """Times the rows that ran in the steps from k & ~mask to k."""
+    starts: Address = NOWHERE
+    """A packed tensor has instead a table of each time's first row. The time is then
+    k·stride + (length − 1)·length_stride."""
 
     def plus(self, count: Dim) -> "View":
         return self._replace(address=self.address.plus(count))
@@ -108,3 +111,10 @@ class Row(NamedTuple):
             offset += place * view.integer("batch_pitch")
             offset += (length & view.integer("mask")) * view.integer("length_stride")
         return self.step.origin(view) + offset
+
+    def of_packed(self, view: Arguments) -> Pointer:
+        assert self.place_and_length
+        place, length = self.place_and_length
+        time = self.step.k * view.integer("stride") + (length - 1) * view.integer("length_stride")
+        row = view.pointer("starts")[time] + place
+        return view.pointer("address", I8) + row * view.integer("batch_pitch")

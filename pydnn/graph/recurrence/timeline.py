@@ -140,6 +140,7 @@ class Timeline:
             (calls.memory.room.rows, self._chunk, len(rider.product.lefts)) == (1, size, 1)
             and work_of(self._schedule).may_ride
             and not self._schedule.numerics.exceptions
+            and not calls.memory.weights.in_place
             and 0 < panels <= room * size
         )
 
