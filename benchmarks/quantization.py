@@ -98,8 +98,9 @@ def errors(module: Any, x: Array) -> list[float]:
     """pydnn's and PyTorch's on the first half of x, and then on the second."""
     halves = np.array_split(x, 2, axis=int(x.shape[1] > 1 and len(x) < 500))
     ours = from_torch(module).quantize(halves[0])
-    theirs = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(module))[0]
-    found = []
+    quantization: Any = torch.ao.quantization
+    theirs = quantization.quantize_dynamic(torch.nn.Sequential(module))[0]
+    found: list[Any] = []
     for half in halves:
         want, dynamic = (m(torch.tensor(half))[0].detach().numpy() for m in (module, theirs))
         found += [np.linalg.norm(y - want) / np.linalg.norm(want) for y in (ours(half), dynamic)]

@@ -97,7 +97,7 @@ class Calibration:
         # Where x saturates, the gates do too, so what is cut off there is not made up for.
         ends = dequantize(np.array([[0], [255]]), attrs[0]) * stretch + input_map.offset
         kept = np.clip(self._x, *ends.astype(np.float32))
-        coded = _rounded(input_map(kept), DataType.u8, attrs[0], "data")
+        coded = _rounded((kept - input_map.offset) * input_map.scale, DataType.u8, attrs[0], "data")
         mean, coded_mean = kept.mean(0, np.float64), coded.mean(0, np.float64)
         cells = []
         for cell, attr in zip(self._cells, attrs, strict=True):
@@ -108,8 +108,10 @@ class Calibration:
             bias = cell.weights.get("bias", np.zeros((cell.kind.gates + cell.kind.is_lbr, 1)))
             bias = bias + np.zeros(W.shape[2])
             bias[: W.shape[1]] += np.tensordot(mean, W, 1) - np.tensordot(coded_mean, coded_W, 1)
-            arguments = cell.options | cell.weights | {"weights_layer": stretched, "bias": bias}
-            arguments.update(dtype="u8", attr=attr)
+            arguments = cell.options
+            arguments.update(
+                cell.weights, weights_layer=stretched, bias=bias, dtype="u8", attr=attr
+            )
             arguments.update(input_offset=input_map.offset, input_scale=input_map.scale)
             cells.append(Cell(**arguments))
         return cells

@@ -163,7 +163,8 @@ class Cell:
 
     def astype(self, dtype: Any, attr: Attr | None = None) -> "Cell":
         """This cell in another precision. The 8-bit ones need the scales in `attr`."""
-        arguments = self.options | {"input_offset": None, "input_scale": None}
+        arguments = self.options
+        arguments.update(input_offset=None, input_scale=None)
         arguments.update(real_weights(self), dtype=dtype, attr=attr)
         return Cell(**arguments)
 
@@ -175,7 +176,7 @@ class Cell:
         return functools.partial(Cell, **arguments), ()
 
     @lazy
-    def _engine(self) -> Engine | MappedEngine:
+    def _engine(self) -> Engine:
         return _engine_of(self)
 
     def _converted(self, name: str, array: Array) -> Array:
@@ -208,6 +209,8 @@ class Cell:
                 raise InvalidArguments(f"{name}: expected shape {(C,)}, got {row.shape}")
             if not (np.abs(row) <= np.finfo(np.float32).max).all():
                 raise InvalidArguments(f"{name}: expected finite values, got NaN or infinity")
+            if name == "input_scale" and not row.all():
+                raise InvalidArguments("input_scale: expected no zeros")
             rows.append(_frozen(row.astype(np.float32)))
         return InputMap(*rows)
 
@@ -225,7 +228,7 @@ def real_weights(cell: Cell) -> dict[str, Array]:
     return weights
 
 
-def shared_engine(forward: object, backward: object) -> Engine | MappedEngine | None:
+def shared_engine(forward: object, backward: object) -> Engine | None:
     """One primitive for both directions, if the cells differ in their values alone."""
     if type(forward) is not Cell or type(backward) is not Cell:
         return None
@@ -234,9 +237,9 @@ def shared_engine(forward: object, backward: object) -> Engine | MappedEngine | 
     return _engine_of(forward, backward) if forward._input_map == backward._input_map else None
 
 
-def _engine_of(first: Cell, *others: Cell) -> Engine | MappedEngine:
-    engine = Engine(first._desc, first._attr, [cell.weights for cell in (first, *others)])
-    return MappedEngine(engine, first._input_map) if first._input_map else engine
+def _engine_of(first: Cell, *others: Cell) -> Engine:
+    arguments = first._desc, first._attr, [cell.weights for cell in (first, *others)]
+    return MappedEngine(*arguments, first._input_map) if first._input_map else Engine(*arguments)
 
 
 def _numbers(name: str, given: Any) -> Array:

@@ -1,12 +1,14 @@
 """An affine map for each input channel, by which channels of any ranges share one 8-bit scale."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array
 from pydnn.layers.engine import Engine
-from pydnn.layers.protocol import BoundStep, State
+from pydnn.rnn.desc import RnnDesc
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,16 +23,6 @@ class InputMap:
             (self.offset, self.scale), (other.offset, other.scale)
         )
 
-    def __call__(self, x: Array) -> Array:
-        """NaN counts as 0, as it does wherever values become codes."""
-        if x.dtype != np.float32:
-            return x  # for the engine to refuse
-        mapped = np.where(x == x, x, np.float32(0))
-        with np.errstate(over="ignore"):
-            mapped -= self.offset
-            mapped *= self.scale
-        return mapped
-
     def absorbed(self, W: Array, bias: Array) -> tuple[Array, Array]:
         """The [C, G, H] weights and the bias that do to x what these do to its image."""
         W = W * self.scale.astype(np.float64)[:, None, None]
@@ -39,24 +31,26 @@ class InputMap:
         return W, bias
 
 
-@dataclass(frozen=True)
-class MappedEngine:
-    """An engine whose x goes through a map first."""
+class MappedEngine(Engine):
+    """An 8-bit engine whose x goes through a map on its way to the codes."""
 
-    engine: Engine
-    input_map: InputMap
+    def __init__(
+        self, desc: RnnDesc, attr: Attr, weights: Sequence[Mapping[str, Array]], input_map: InputMap
+    ) -> None:
+        super().__init__(desc, attr, weights)
+        self._offset, self._gain = input_map.offset, input_map.scale * np.float32(attr.data_scale)
+        self._shift, limits = np.float32(attr.data_shift), np.iinfo(desc.dtype.numpy)
+        self._least, self._most = np.float32(limits.min), np.float32(limits.max)
 
-    def run(
-        self, x: Array, state: State, lengths: Array | None, reverse: bool, **attention: Array
-    ) -> tuple[Array, State]:
-        return self.engine.run(self.input_map(x), state, lengths, reverse, **attention)
-
-    def bind_step(self, x: Array, state: State) -> BoundStep:
-        mapped = self.input_map(x)
-        run, y = self.engine.bind_step(mapped, state)
-
-        def map_and_run() -> None:
-            mapped[...] = self.input_map(x)
-            run()
-
-        return map_and_run, y
+    def _encode(self, name: str, values: Array) -> Array:
+        """`quantize` of the map, in place on one copy: a stream pays for this at every step."""
+        if name != "x" or values.dtype != np.float32:
+            return super()._encode(name, values)
+        with np.errstate(over="ignore"):
+            codes = values - self._offset
+            np.copyto(codes, -self._offset, where=codes != codes)  # NaN counts as 0
+            codes *= self._gain
+        codes += self._shift
+        np.maximum(codes, self._least, out=codes)
+        np.minimum(codes, self._most, out=codes)
+        return np.rint(codes, out=codes).astype(self._data.numpy)

@@ -102,12 +102,13 @@ def _biases(desc: RnnDesc) -> Iterator[Mistake]:
         added, dropped = _rows([0, 1, 2, 2], 3), _rows([0, 1, 2, None], 3)
         yield Mistake(variant, {"bias": added}, cell=other)
         yield Mistake(f"{variant}; and the second bias is missing", {"bias": dropped}, cell=other)
-        for description, places in {
+        misplaced: dict[str, list[int | None]] = {
             "the candidate's second bias is missing: row 3 of bias": [0, 1, 2, None],
             "the candidate's second bias is added outside the reset gate": [0, 1, 2, 2],
             "the candidate's first bias is added inside the reset gate": [0, 1, 3, 3],
             "the candidate's first and second bias are exchanged": [0, 1, 3, 2],
-        }.items():
+        }
+        for description, places in misplaced.items():
             yield Mistake(description, {"bias": _rows(places, 4)})
     elif kind.is_gru:
         other = CellKind(f"lbr_{kind}")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pydnn.core.dtypes import Array
 from pydnn.rnn.desc import RnnDesc
@@ -62,8 +63,8 @@ def locate(desc: RnnDesc, excess: Mapping[str, Array], lengths: Array | None) ->
 
 def _in_grid(desc: RnnDesc, name: str, errors: Array) -> Place:
     """For a tensor that starts with L and D."""
-    is_wrong = errors.reshape(*errors.shape[:2], -1).any(-1)
-    layer = _first(is_wrong.any(1), name.startswith("diff_"))
+    is_wrong = np.asarray(errors.reshape(*errors.shape[:2], -1).any(-1))
+    layer = _first(np.any(is_wrong, 1), name.startswith("diff_"))
     direction = _first(is_wrong[layer])
     has_gates = name.endswith(("weights_layer", "weights_iter", "bias", "peephole"))
     names = _PEEPHOLES if name.endswith("peephole") else gate_names(desc.cell)
@@ -96,5 +97,5 @@ def _in_time(
     return Place(int(step), layer, direction)
 
 
-def _first(flags: Array, from_the_end: bool = False) -> int:
+def _first(flags: ArrayLike, from_the_end: bool = False) -> int:
     return int(np.flatnonzero(flags)[-1 if from_the_end else 0])

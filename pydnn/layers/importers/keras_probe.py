@@ -64,7 +64,7 @@ def _run(layers: Sequence[Any], x: Any, imported: Layer) -> Array:
 
 def _input_shape(source: Any) -> Sequence[int | None] | None:
     """That of a model with one input."""
-    inputs = getattr(source, "inputs", None) or ()
+    inputs = getattr(source, "inputs", None) or []
     return tuple(inputs[0].shape) if len(inputs) == 1 and len(inputs[0].shape) == 3 else None
 
 

@@ -98,13 +98,13 @@ def open_file(path: PathLike, kind: Format) -> Iterator[Source]:
 
 
 def _live_weights(model: Any, entry: Entry, cells: Sequence[CellSpec]) -> list[Weights]:
-    found = []
+    found: list[Weights] = []
     for cell in cells:
         holder = layer_at(model, entry)
         if cell.direction:
             holder = getattr(holder, f"{cell.direction}_layer")
         if not cell.spec["class_name"].startswith("CuDNN"):
-            holder = holder.cell if cell.index is None else holder.cell.cells[cell.index]
+            holder = holder.cell if cell.place is None else holder.cell.cells[cell.place]
         variables = {role: getattr(holder, role, None) for role in ROLES}
         present = {role: v for role, v in variables.items() if v is not None}
         found.append({role: functools.partial(_value, v) for role, v in present.items()})
@@ -142,7 +142,7 @@ def _weights_by_name(
         if cell.direction:
             own = _narrowed(own, f"{cell.direction}_{name}")
             own = _narrowed(own, name) if name.startswith(cell.direction) else own
-        chosen += own if cell.index is None else _narrowed(own, cell.spec["config"]["name"])
+        chosen += own if cell.place is None else _narrowed(own, cell.spec["config"]["name"])
     if sorted(chosen) != sorted(paths) or len(paths) != len(cells):
         is_frozen = any(cell.spec["config"].get("trainable") is False for cell in cells)
         if is_frozen or len(paths) != len(cells):

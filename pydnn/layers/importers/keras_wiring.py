@@ -48,7 +48,7 @@ class CellSpec(NamedTuple):
     """"forward" or "backward" inside Bidirectional, and else empty."""
     slot: str
     """The group of its weights in a .keras file, under its entry's."""
-    index: int | None
+    place: int | None
     """Its place in StackedRNNCells."""
 
 

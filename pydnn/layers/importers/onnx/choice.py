@@ -32,9 +32,9 @@ def _chosen(parts: Parts, prefix: str) -> list[str]:
         raise InvalidArguments(
             f"prefix {prefix!r} is ambiguous: it names a node, and starts the name of the next in "
             f"its stack. Give prefix={prefix + '*'!r} for the stack, or "
-            f"prefix={f'{prefix}#{names[prefix].index}'!r} for that node alone."
+            f"prefix={f'{prefix}#{names[prefix].number}'!r} for that node alone."
         )
-    exact = [name for name, part in names.items() if prefix in (name, f"{name}#{part.index}")]
+    exact = [name for name, part in names.items() if prefix in (name, f"{name}#{part.number}")]
     if chosen := exact or [name for name in names if name.startswith(prefix.removesuffix("*"))]:
         return chosen
     raise NoLayer("no recurrent node")
@@ -47,7 +47,7 @@ def _is_ambiguous(parts: Parts, name: str) -> bool:
 
 def _is_stack(parts: Parts, names: Sequence[str]) -> bool:
     try:
-        _chain(parts, sorted(names, key=lambda name: parts.by_name[name].index), False).prove()
+        _chain(parts, sorted(names, key=lambda name: parts.by_name[name].number), False).prove()
     except NoLayer:
         return False
     return True

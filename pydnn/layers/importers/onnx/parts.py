@@ -22,7 +22,7 @@ class Part(NamedTuple):
     op: Operation
     body: Body
     """All that runs before it. For a node inside an If or a Loop, that of the outer graphs too."""
-    index: int
+    number: int
 
 
 class Parts:
@@ -65,7 +65,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
 def all_arrays(path: PathLike) -> dict[str, Array]:
     """The initializers and the Constant nodes, also those of inner graphs."""
     _check_whole(proto := read_model(path))
-    tensors, arrays = Tensors(path), {}
+    tensors, arrays = Tensors(path), dict[str, Array]()
     for graph in _graphs(proto):
         if isinstance(graph, onnx.GraphProto):
             arrays |= {each.name: tensors.dense(each) for each in graph.initializer}

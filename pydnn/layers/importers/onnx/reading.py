@@ -67,7 +67,7 @@ class Reading:
         self._scope = Scope(ChainMap({**body.constants, **self.inputs}), (), {})
         self._values = self._scope.values
         self._causes: dict[str, Error] = {}
-        self._stored = sum(x.size * x.dtype.itemsize for x in body.constants.values())
+        self._stored = sum(example(x.size) * x.dtype.itemsize for x in body.constants.values())
         chosen, first = {node.op: node for node in nodes}, next(iter(nodes), None)
         for op in body.operations:
             if first and first.inputs["X"] in op.reads and first.inputs["X"] not in self._values:

@@ -88,7 +88,8 @@ def _joined(parts: Sequence[View], axis: int, shape: G.Shape) -> View | None:
 
 def _within_one_part(node: Node) -> Node | None:
     """A slice of a join as a slice of one of its parts, as in PyTorch's `h[-1]`."""
-    (whole,), axis, start, count = node.inputs, *map(node.attrs.get, ("axis", "start", "count"))
+    (whole,) = node.inputs
+    axis, start, count = (node.attrs[name] for name in ("axis", "start", "count"))
     if whole.op != "concat" or whole.attrs["axis"] != axis or node.attrs["step"] != 1:
         return None
     for part in whole.inputs:
