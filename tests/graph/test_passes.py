@@ -1,0 +1,171 @@
+"""Each pass on a small graph: the operators before and after, and that the meaning stays."""
+
+import numpy as np
+import pytest
+
+import pydnn.graph as G
+from pydnn.graph.passes.affine import fold_scales
+from pydnn.graph.passes.constants import fold_constants
+from pydnn.graph.passes.cropping import crop_convolutions
+from pydnn.graph.passes.indexing import indices_as_views
+from pydnn.graph.passes.merging import merge_products
+from pydnn.graph.passes.mirrors import fold_mirrored_filters
+from pydnn.graph.passes.products import products_on_panels
+from pydnn.graph.passes.slices import sink_slices
+from pydnn.graph.passes.unrolling import inline_single_steps
+from tests.support.graphs import assert_same, graph_of, random_inputs, weights
+
+
+def work(graph):
+    return " ".join(x.op for x in graph.nodes if x.kind not in ("leaf", "view"))
+
+
+def check(change, graph, before, after):
+    """Constants are folded around the pass."""
+    changed = fold_constants(change(graph := fold_constants(graph)))
+    assert (work(graph), work(changed)) == (before, after)
+    arrays = random_inputs(graph)
+    assert_same(G.evaluate(changed, arrays), G.evaluate(graph, arrays))
+    return changed
+
+
+def conv(x, w, stride=1, pads=(0, 0), groups=1, transposed=False):
+    return G.conv(x, w, [stride], [1], [pads], groups, transposed)
+
+
+def shapes_of(op, graph):
+    return [x.shape for x in graph.nodes if x.op == op]
+
+
+def test_constants_fold_and_broadcasts_stay_small():
+    graph = graph_of(lambda x: x * G.exp(G.broadcast(weights(3), (1000, 3)) + 1), (1000, 3))
+    folded, arrays = fold_constants(graph), random_inputs(graph)
+    assert (work(graph), work(folded)) == ("add exp multiply", "multiply")
+    assert shapes_of("constant", folded) == [(1, 3)]
+    assert_same(G.evaluate(folded, arrays), G.evaluate(graph, arrays))
+
+
+def test_folding_makes_nothing_huge_and_leaves_errors_to_the_run():
+    huge = weights(100_000, 1) * weights(1, 100_000)
+    wrong = G.valid_indices(G.constant([7]), 3, "index")
+    assert work(fold_constants(G.Graph((), (huge, wrong)))) == "multiply checked"
+
+
+def test_one_step_needs_no_scan():
+    x, h = (G.parameter(name, (G.ROWS, 4)) for name in "xh")
+    w = G.parameter("w", (4, 4))
+    step = G.Step((x,), (h,), (), (w,), (new := G.tanh(x + h @ w),), (new,))
+
+    def scanned(count):
+        return graph_of(lambda *x: G.scan(step, x, count), (count, 3, 4), (3, 4), (4, 4))
+
+    check(inline_single_steps, scanned(1), "scan item item", "matmul add tanh")
+    check(inline_single_steps, scanned(2), "scan item item", "scan item item")
+
+
+@pytest.mark.parametrize(
+    ("indices", "after"),
+    [
+        (4, ""),
+        ([8, 5, 2], ""),
+        ([[0, 2, 4], [3, 5, 7]], ""),
+        ([2, 1, 0, 1, 2, 3], "concat"),
+        ([3, 3, 3, 3, 3], "gather"),
+        ([0, 9], "gather"),
+    ],
+)
+def test_regular_gathers_are_views(indices, after):
+    graph = graph_of(lambda x: G.gather(x, G.constant(indices), 1), (2, 9, 3))
+    check(indices_as_views, graph, "gather", after)
+
+
+@pytest.mark.parametrize(
+    ("indices", "after"), [([6, 7, 11, 12], "concat concat"), ([6, 7, 12, 11], "scatter")]
+)
+def test_a_scatter_into_a_box_is_a_concatenation(indices, after):
+    def updated(x, y):
+        return G.scatter(G.reshape(x, (20, 3)), G.constant(indices), y)
+
+    check(indices_as_views, graph_of(updated, (4, 5, 3), (4, 3)), "scatter", after)
+
+
+@pytest.mark.parametrize(
+    ("taken", "after"), [((0, 3), ""), ((5, 2), "exp"), ((1, 3, 2), "exp concat")]
+)
+def test_slices_are_taken_of_the_parts(taken, after):
+    def function(x, y):
+        joined = G.transposed(G.concat([x, G.exp(y)], 1))
+        return G.narrow(G.reshape(joined, (1, 7, 2)), 1, *taken)
+
+    check(sink_slices, graph_of(function, (2, 4), (2, 3)), "exp concat", after)
+
+
+def test_a_convolution_is_cropped_to_its_slices():
+    def function(x):
+        y = conv(x, weights(4, 2, 3), 2, (1, 1))
+        return G.narrow(G.narrow(y, 1, 0, 2), 2, 2, 3), G.narrow(y, 2, 3, 3)
+
+    graph = graph_of(function, (1, 2, 20))
+    cropped = check(lambda g: sink_slices(crop_convolutions(g)), graph, "conv", "conv")
+    assert shapes_of("conv", graph) + shapes_of("conv", cropped) == [(1, 4, 10), (1, 4, 4)]
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x: conv(x, weights(6, 2, 3), groups=2),
+        lambda x: conv(x, weights(4, 3, 2), 2, groups=2, transposed=True),
+    ],
+)
+def test_a_batch_norm_goes_into_the_weights(product):
+    def function(x):
+        bias, mean, scale, shift = (weights(6, 1, seed=n) for n in range(4))
+        return scale * (product(x) + bias - mean) + shift
+
+    graph = graph_of(function, (2, 4, 5))
+    op = work(graph).split()[0]
+    check(fold_scales, graph, f"{op} add subtract multiply add", f"{op} add")
+
+
+def test_a_scale_stays_out_of_a_product_that_others_read():
+    graph = graph_of(lambda x: [y := x @ weights(3, 4), y * weights(4)], (2, 3))
+    check(fold_scales, graph, "matmul multiply", "matmul multiply")
+
+
+def test_gates_become_one_product():
+    graph = graph_of(lambda x: G.tanh(x @ weights(3, 4)) * (x @ weights(3, 4, seed=1)), (2, 3))
+    check(merge_products, graph, "matmul tanh matmul multiply", "matmul tanh multiply")
+
+
+@pytest.mark.parametrize(("taps", "centre"), [(64, 32), (64, 31.5), (65, 32)])
+def test_a_fourier_basis_takes_half_the_terms(taps, centre):
+    times = np.arange(taps) - centre
+    angles, window = np.outer(np.arange(33), times) * np.pi / 32, 1 - abs(times) / 32
+    basis = (np.concatenate([np.cos(angles), np.sin(angles)]) * window)[:, None]
+
+    def graph(filters):
+        return graph_of(lambda x: conv(x, G.constant(filters, "f"), 9, (3, 0)), (2, 1, 99))
+
+    after = "pad add matmul subtract matmul concat"
+    folded = check(fold_mirrored_filters, graph(basis), "conv", after)
+    assert shapes_of("constant", folded) == [(1, 32, 33)] * 2
+    basis[40, 0, 9] += 1e-5
+    check(fold_mirrored_filters, graph(basis), "conv", "conv")
+
+
+@pytest.mark.parametrize(
+    ("function", "before", "after"),
+    [
+        (lambda x: x @ weights(7, 9), "matmul", "contiguous panel_product"),
+        (lambda x: x @ weights(7, 1), "matmul", "multiply sum"),
+        (lambda x: conv(x, weights(4, 4, 3), 2, (1, 1)), "conv", "pad contiguous panel_product"),
+        (lambda x: conv(x, weights(4, 1, 3), groups=4), "conv", "multiply sum"),
+        (
+            lambda x: conv(x, weights(4, 3, 5), 3, (2, 1), transposed=True),
+            "conv_transpose",
+            "pad contiguous panel_product",
+        ),
+    ],
+)
+def test_products_take_panels_or_become_sums(function, before, after):
+    check(lambda graph: products_on_panels(graph, 4), graph_of(function, (2, 4, 7)), before, after)

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from pydnn.codegen.runtime import threads
+from pydnn.core.sizes import symbol
+from pydnn.graph.lower import Engine, borders, chains, tiling
+from tests.support.graphs import assert_runs_right
+from tests.support.random_graphs import Drawing
+
+FIRST, COUNT = (
+    int(os.environ.get("PYDNN_TEST_SEED", "0")),
+    int(os.environ.get("PYDNN_TEST_EXAMPLES", "24")),
+)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+def test_a_random_graph(seed, monkeypatch):
+    if seed % 2:  # what is meant for large tensors
+        monkeypatch.setattr(threads, "_LEAST_TASK", 1)
+        monkeypatch.setattr(chains, "_BLOCK_ELEMENTS", 4)
+        monkeypatch.setattr(borders, "_LEAST_ELEMENTS", 0)
+        monkeypatch.setattr(tiling, "_WORTH_BLOCKING", 0)
+    if seed % 3:
+        assert_runs_right(Drawing(seed).graph(10), tolerance=1e-4)
+        return
+    engine = Engine(lambda key: Drawing(seed, symbol("T")).graph(10))
+    for sizes in ({"T": 19}, {"T": 24}, {"T": 3}):
+        assert_runs_right(engine.runner(sizes).graph, sizes=sizes, engine=engine, tolerance=1e-4)
