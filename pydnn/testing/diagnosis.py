@@ -1,11 +1,11 @@
 """What is wrong with one pass of a user's kernels: where, and by which usual mistake."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.testing.mistakes import usual_mistakes
+from pydnn.testing.mistakes import misplaced_gradients, usual_mistakes
 from pydnn.testing.oracle import Oracle
 from pydnn.testing.places import Place, locate
 from pydnn.testing.report import Row
@@ -35,14 +35,16 @@ class Diagnosis:
             return None
         if self._explains(self._true):
             return "the padding is not cleared: steps past a row's length should give 0"
-        desc, data = self._oracle.desc, self._oracle.data
+        return next((text for text, results in self._trials() if self._explains(results)), None)
+
+    def _trials(self) -> Iterator[tuple[str, Mapping[str, Array]]]:
+        desc, data, diff_dst = self._oracle.desc, self._oracle.data, None
+        if self._is_backward:
+            yield from misplaced_gradients(desc, self._true)
+            diff_dst = {name: diff.astype(np.float64) for name, diff in data.diff_dst.items()}
         inputs = self._oracle.path.load(data.inputs)
-        diff_dst = {name: diff.astype(np.float64) for name, diff in data.diff_dst.items()}
         for mistake in usual_mistakes(desc, self._lengths, self._is_backward):
-            given = diff_dst if self._is_backward else None
-            if self._explains(mistake.results(desc, data.attr, inputs, given)):
-                return mistake.description
-        return None
+            yield mistake.description, mistake.results(desc, data.attr, inputs, diff_dst)
 
     def _explains(self, results: Mapping[str, Array]) -> bool:
         """Kernels with the same mistake differ in what they leave in the padding."""

@@ -51,17 +51,24 @@ class Mistake:
         return results
 
 
+def misplaced_gradients(
+    desc: RnnDesc, gradients: Mapping[str, Array]
+) -> Iterator[tuple[str, dict[str, Array]]]:
+    """The right `gradients`, laid out as a misreading of the weights would have them."""
+    for mistake in itertools.chain(_transpositions(desc), _gate_orders(desc)):
+        ways = {f"diff_{name}": back for name, (_, back) in mistake.misread.items()}
+        moved = {name: ways.get(name, _same)(diff) for name, diff in gradients.items()}
+        yield f"{mistake.description}, in the gradients only", moved
+
+
 def usual_mistakes(desc: RnnDesc, lengths: Array | None, is_backward: bool) -> Iterator[Mistake]:
     """The likelier ones first."""
     if is_backward:
         yield from _overwriting(desc)
     yield from _biases(desc)
     yield from _directions(desc, lengths)
-    for mistake in itertools.chain(_transpositions(desc), _gate_orders(desc)):
-        yield mistake
-        if is_backward:
-            only_back = {name: (_same, back) for name, (_, back) in mistake.misread.items()}
-            yield Mistake(f"{mistake.description}, in the gradients only", only_back)
+    yield from _transpositions(desc)
+    yield from _gate_orders(desc)
     if desc.cell.is_gru:
         negated = _scaled(np.array([-1, 1, 1, 1]))
         misread = dict.fromkeys(("weights_layer", "weights_iter", "bias"), (negated, negated))
