@@ -39,7 +39,8 @@ class Graph:
                 labels[new[node]] = label
                 if node.kind != "view":
                     labels.setdefault(beneath(new[node]), label)
-        return Graph(self.inputs, tuple(new[x] for x in self.outputs), labels)
+        outputs = tuple(new[x] for x in self.outputs)
+        return self if outputs == self.outputs else Graph(self.inputs, outputs, labels)
 
     def resized(self, sizes: Mapping[str, Dim]) -> "Graph":
         """With these in place of symbols."""

@@ -80,6 +80,7 @@ CASES = {
         (9, 19),
     ),
     "one row": (lambda x: G.logistic(x @ weights(33, 257) + weights(257)), (1, 33)),
+    "whole weights": (lambda x: x @ G.rint(weights(33, 40) * 30), (2, 33)),
     "one column": (lambda x: x @ weights(33, 1), (5, 33)),
     "rows": (lambda x, y: G.transposed(x) @ weights(7, 50) * y, (2, 7, 21), (21, 1)),
     "heads": (lambda x, y: x @ G.transposed(y), (2, 3, 9, 5), (3, 35, 5)),

@@ -12,6 +12,7 @@ from pydnn.graph.passes.merging import merge_products
 from pydnn.graph.passes.mirrors import fold_mirrored_filters
 from pydnn.graph.passes.products import products_on_panels
 from pydnn.graph.passes.slices import sink_slices
+from pydnn.graph.passes.storage import narrow_exact_weights
 from pydnn.graph.passes.unrolling import inline_single_steps
 from tests.support.graphs import assert_same, graph_of, random_inputs, weights
 
@@ -169,3 +170,12 @@ def test_a_fourier_basis_takes_half_the_terms(taps, centre):
 )
 def test_products_take_panels_or_become_sums(function, before, after):
     check(lambda graph: products_on_panels(graph, 4), graph_of(function, (2, 4, 7)), before, after)
+
+
+@pytest.mark.parametrize(("last", "dtype"), [(-128, "i1"), (128, "e"), (0.5, "e"), (0.1, "f")])
+def test_weights_are_stored_as_narrow_as_is_exact(last, dtype):
+    values = np.arange(400.0).reshape(50, 8) % 99
+    values[-1, -1] = last
+    graph = products_on_panels(graph_of(lambda x: x @ G.constant(values, "f"), (1, 50)), 4)
+    narrowed = check(narrow_exact_weights, graph, *["contiguous panel_product"] * 2)
+    assert [x.dtype for x in narrowed.nodes if x.op == "constant"] == [np.dtype(dtype)]

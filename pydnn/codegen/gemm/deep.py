@@ -18,6 +18,7 @@ from pydnn.codegen.dsl import (
 from pydnn.codegen.gemm.precision import Precision
 from pydnn.codegen.gemm.tile import PANEL, Field, panel_row_size, tile_rows
 from pydnn.codegen.isa import Isa
+from pydnn.core.sizes import Dim
 
 _MOST_TERMS = 8192
 """Up to here a plain sum holds 1e-4."""
@@ -25,7 +26,7 @@ _RUN = 4096
 _VECTORS = 8  # the widest tile
 
 
-def is_deep(precision: Precision, terms: int) -> bool:
+def is_deep(precision: Precision, terms: Dim) -> bool:
     return precision.sums.is_float and terms > _MOST_TERMS
 
 

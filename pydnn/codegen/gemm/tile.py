@@ -39,6 +39,7 @@ from pydnn.codegen.dsl import (
 from pydnn.codegen.gemm.precision import Precision
 from pydnn.codegen.isa import Geometry, Isa
 from pydnn.core.memory import CACHE_LINE
+from pydnn.core.sizes import Dim
 
 PANEL = 2
 """Vectors per panel."""
@@ -71,7 +72,7 @@ class Product(NamedTuple):
     panel_pitch: int
     depth: Count
     """k groups per segment."""
-    segments: int = 1
+    segments: Dim = 1
     offsets: Address = NOWHERE
     """For more than one segment: how many bytes past each row's address each begins, as i64."""
     rider: Address = NOWHERE

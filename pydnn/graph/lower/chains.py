@@ -15,6 +15,7 @@ from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower.buffers import Buffer, View
 from pydnn.graph.lower.steps import Axis, Chain, Group, Nest, Role, Step
 from pydnn.graph.lower.tiling import WIDEST, tiling
+from pydnn.graph.node import volume
 
 _BLOCK_ELEMENTS = 2048  # a few such blocks fit the first cache of any core
 _TILES_PER_BLOCK = 4  # so that a product's weights are read seldom enough
@@ -34,10 +35,15 @@ class _Link(NamedTuple):
 
 def chained(steps: Sequence[Step], isa: Isa, threads: int) -> list[Step]:
     done: list[Step] = []
-    at = 0
+    at, is_large = 0, [isinstance(step, Nest) and _is_large(step, threads) for step in steps]
     while at < len(steps):
         first = steps[at]
-        counts = [first.sizes[a] for a in first.axes(Role.FREE)] if isinstance(first, Nest) else []
+        is_near = any(is_large[at : at + _LONGEST])
+        counts = (
+            [first.sizes[a] for a in first.axes(Role.FREE)]
+            if is_near and isinstance(first, Nest)
+            else []
+        )
         chains = filter(None, (_longest(steps, at, rows, isa, threads) for rows in counts))
         chain = max(chains, key=lambda each: (len(each.nests), example(each.rows)), default=None)
         group = chain or _parts_of_one_tensor(steps[at : at + _LONGEST])
@@ -57,6 +63,10 @@ def _parts_of_one_tensor(steps: Sequence[Step]) -> Group | None:
     return Group(tuple(nests)) if len(nests) > 1 else None
 
 
+def _is_large(nest: Nest, threads: int) -> bool:
+    return example(volume(nest.sizes)) >= 4 * threads * _BLOCK_ELEMENTS
+
+
 def _longest(steps: Sequence[Step], at: int, rows: Dim, isa: Isa, threads: int) -> Chain | None:
     count, height = example(rows), tile_rows(isa.geometry)
     if count % threads and count < height * threads:
@@ -72,7 +82,7 @@ def _longest(steps: Sequence[Step], at: int, rows: Dim, isa: Isa, threads: int) 
         links.append(link)
     while links and not any(links[-1].nest.reads & link.nest.writes for link in links[:-1]):
         links.pop()
-    if not links or count * max(link.size(*Role) for link in links) < 4 * threads * _BLOCK_ELEMENTS:
+    if not any(_is_large(link.nest, threads) for link in links):
         return None
     grain, block = _block(links, isa)
     if count < grain * threads:

@@ -8,6 +8,7 @@ outputs = runner(inputs)
 import functools
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -84,8 +85,8 @@ class Runner:
         return [each._replace(seconds=float(t)) for each, t in zip(timings, seconds, strict=True)]
 
     def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [*starmap(np.empty, self._types)]
         inputs = [x if x.flags.c_contiguous else x.copy() for x in inputs]
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._types]
         try:
             program.launch(program.pack(*map(address_of, outputs + inputs)))
         except KernelFailure as failure:

@@ -125,8 +125,8 @@ class Lanes(NamedTuple):
 class Memory(Protocol):
     """What a kernel's loops give to the lines."""
 
-    lanes: Lanes
-
+    @property
+    def lanes(self) -> Lanes: ...
     def load(self, line: Line, shift: Value | None) -> Value: ...
     def store(self, line: Line, value: Value, shift: Value | None) -> None: ...
 
@@ -174,7 +174,8 @@ def run(
             _check(operands[0], memory.lanes, args, line.slot)
             values[index] = operands[1]
         elif line.op == "add":
-            values[index] = added(lines, *line.operands, values, memory.lanes)
+            a, b = sorted(line.operands, key=lambda x: lines[x].op != "multiply")
+            values[index] = plus(lines, a, values[b], values)
         else:
             values[index] = applied(line, operands, memory.lanes)
 
@@ -191,12 +192,12 @@ def applied(line: Line, operands: Sequence[Value], lanes: Lanes) -> Value:
     return emit(*operands, dtype=np.dtype(line.dtype))
 
 
-def added(lines: Sequence[Line], a: int, b: int, values: dict[int, Value], lanes: Lanes) -> Value:
-    """One instruction, where a term is a product."""
-    for product, other in (a, b), (b, a):
-        if lines[product].op == "multiply" and values[product].type.is_float:
-            return fma(*(values[x] for x in lines[product].operands), values[other])
-    return values[a] + values[b]
+def plus(lines: Sequence[Line], term: int, other: Value, values: dict[int, Value]) -> Value:
+    """In one instruction, if the term is a product."""
+    if lines[term].op == "multiply" and other.type.is_float:
+        a, b = lines[term].operands
+        return fma(values[a], values[b], other)
+    return values[term] + other
 
 
 def register_type(dtype: str) -> Type:

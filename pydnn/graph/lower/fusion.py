@@ -17,6 +17,7 @@ from pydnn.graph.lower.steps import Axis, Nest, Role, Statement, Step
 from pydnn.graph.lower.tiling import cycles
 
 _MARGIN = 1.2  # for the traffic that fusion saves, which the estimates leave out
+_FARTHEST = 128  # steps between the two, so that planning takes linear time
 _MOST_STATEMENTS = 160
 _MOST_VIEWS = 24  # far more addresses than registers are slow to run, and to compile
 
@@ -39,7 +40,7 @@ def _fuse_with_a_producer(
     consumer = steps[at]
     if not isinstance(consumer, Nest) or Role.SERIAL in consumer.roles:
         return None
-    for index in reversed(range(at)):
+    for index in reversed(range(max(0, at - _FARTHEST), at)):
         producer = steps[index]
         if producer.writes.isdisjoint(consumer.reads) or not isinstance(producer, Nest):
             continue

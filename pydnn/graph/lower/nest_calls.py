@@ -17,6 +17,7 @@ from pydnn.graph.lower.context import Context
 from pydnn.graph.lower.expressions import Code
 from pydnn.graph.lower.steps import Nest, Role
 from pydnn.graph.lower.tiling import MOST_TAPS, WIDEST, Tiling, tiling
+from pydnn.graph.lower.totals import RUN
 from pydnn.graph.node import F32
 
 BYTES_PER_CYCLE = 16
@@ -118,7 +119,7 @@ def _call(
     code, reduced = Code.of(nest.statements), nest.axes(Role.REDUCED)
     terms = nest.size(reduced) // (chosen.lanes * chosen.vectors if lane_axis in reduced else 1)
     is_sum = bool(reduced) and (nest.body[-1].op, nest.body[-1].dtype) == ("sum", F32)
-    is_long = is_sum and terms > nest_kernel.RUN
+    is_long = is_sum and terms > RUN
     fixed = [] if is_long or lane_axis in reduced else _unrolled(nest, reduced)
     width = nest.sizes[lane_axis]
     vectors = chosen.vectors

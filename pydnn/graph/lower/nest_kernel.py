@@ -6,23 +6,19 @@ unless the `Form` holds them.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import (
-    F32,
-    F64,
     Arguments,
     Int,
     Pointer,
     Value,
-    Variable,
     as_value,
-    constant,
-    fma,
     loop,
     minimum,
     select,
@@ -37,16 +33,12 @@ from pydnn.graph.lower.expressions import (
     at_this_step,
     loaded,
     places_of,
-    register_type,
+    plus,
     run,
     stored,
 )
-from pydnn.graph.node import TABLE
-from pydnn.graph.operators.reductions import COMBINE, identity
-
-RUN = 1024
-"""The most terms that are added in f32, where they lose at most 6e-5 of their magnitudes' sum.
-A longer sum is cut into such runs, which are added in f64."""
+from pydnn.graph.lower.totals import Totals
+from pydnn.graph.operators.reductions import COMBINE
 
 _STRIP = 64  # rows that a transposition reads side by side: their lines all stay in the cache
 
@@ -77,19 +69,31 @@ class _Cursor(NamedTuple):
     pointers: tuple[Pointer, ...]
     displacements: tuple[int, ...]
 
-    def moved(self, strides: Sequence[Int], turns: Int) -> "_Cursor":
-        if isinstance(turns, int) and turns == 0:
-            return self
-        pointers, displacements = [*self.pointers], [*self.displacements]
-        for slot, stride in enumerate(strides):
-            if isinstance(stride, int) and isinstance(turns, int):
-                displacements[slot] += stride * turns
-            elif isinstance(stride, Value) or stride:
-                pointers[slot] = pointers[slot].plus_bytes(stride * turns)
-        return _Cursor(tuple(pointers), tuple(displacements))
-
     def at(self, slot: int) -> Pointer:
         return self.pointers[slot].plus_bytes(self.displacements[slot])
+
+    def moved(self, strides: Sequence[Int], turns: Int) -> "_Cursor":
+        return _moved([self], strides, turns)[0]
+
+
+def _moved(cursors: Sequence[_Cursor], strides: Sequence[Int], turns: Int) -> list[_Cursor]:
+    """Those that share a pointer go on sharing it."""
+    if isinstance(turns, int) and turns == 0:
+        return [*cursors]
+    steps = [0 if isinstance(n, int) and n == 0 else n * turns for n in strides]
+
+    @functools.cache
+    def advanced(at: Pointer, slot: int) -> Pointer:
+        return at if isinstance(steps[slot], int) else at.plus_bytes(steps[slot])
+
+    known = [step if isinstance(step, int) else 0 for step in steps]
+    return [
+        _Cursor(
+            tuple(advanced(at, slot) for slot, at in enumerate(pointers)),
+            tuple(map(operator.add, displacements, known)),
+        )
+        for pointers, displacements in cursors
+    ]
 
 
 class _Vector(NamedTuple):
@@ -141,7 +145,7 @@ class _Nest:
     def emit(self) -> None:
         form, axis = self._form, self._form.lane_axis
         outer = form.kept if axis >= form.kept else axis - (form.rows > 1)
-        for cursor in self._turns(self._start, range(outer)):
+        for (cursor,) in self._turns([self._start], range(outer)):
             if axis >= form.kept:
                 self._reduce_along_lanes(cursor)
             elif form.is_square:
@@ -152,18 +156,18 @@ class _Nest:
                     for at, vectors in self._spans(0, self._sizes[axis]):
                         self._tile(self._vectors(rows, at, vectors))
 
-    def _turns(self, cursor: _Cursor, axes: Sequence[int]) -> Iterator[_Cursor]:
+    def _turns(self, cursors: list[_Cursor], axes: Sequence[int]) -> Iterator[list[_Cursor]]:
         """The body of a `for` over this is traced once, or once for each turn that is unrolled."""
         if not axes:
-            yield cursor
+            yield cursors
             return
-        axis, size = axes[0], self._sizes[axes[0]]
+        size, strides = self._sizes[axes[0]], self._strides[axes[0]]
         if isinstance(size, int):
             for turn in range(size):
-                yield from self._turns(cursor.moved(self._strides[axis], turn), axes[1:])
+                yield from self._turns(_moved(cursors, strides, turn), axes[1:])
         else:
-            with loop(size, is_outer=axis < len(self._sizes) - 2) as index:
-                yield from self._turns(cursor.moved(self._strides[axis], index), axes[1:])
+            with loop(size, is_outer=axes[0] < len(self._sizes) - 2) as index:
+                yield from self._turns(_moved(cursors, strides, index), axes[1:])
 
     def _row_blocks(self, cursor: _Cursor) -> Iterator[_Cursor]:
         rows, axis = self._form.rows, self._form.lane_axis - 1
@@ -196,12 +200,7 @@ class _Nest:
 
     def _vectors(self, rows: Sequence[_Cursor], at: Int, vectors: Sequence[Lanes]) -> list[_Vector]:
         strides, known = self._strides[self._form.lane_axis], dict[object, Value]()
-        # Rows that differ only in displacements go on sharing their pointers.
-        moved = {
-            row.pointers: row._replace(displacements=self._start.displacements) for row in rows
-        }
-        moved = {pointers: cursor.moved(strides, at) for pointers, cursor in moved.items()}
-        starts = [_combined(moved[row.pointers], row) for row in rows]
+        starts = _moved(rows, strides, at)
         return [
             _Vector(start.moved(strides, n * lanes.width), lanes, strides, known)
             for start in starts
@@ -218,54 +217,47 @@ class _Nest:
             for vector in vectors:
                 self._run(range(self._end), vector, {})
             return
-        totals = _Totals(self._lines[self._end], len(vectors), self._form)
-        axes, origin = range(self._form.kept, len(self._sizes)), self._start.displacements
-        # One cursor turns for all vectors whose pointers are the same.
-        bases = [*dict.fromkeys(vector.cursor.pointers for vector in vectors)]
-        wide = _Cursor(sum(bases, ()), origin * len(bases))
-        narrow, self._strides = self._strides, [each * len(bases) for each in self._strides]
-        for cursor in self._runs(wide, axes, totals):
-            known = vectors[0].known
-            for index, vector in enumerate(vectors):
-                at = bases.index(vector.cursor.pointers) * len(origin)
-                own = _Cursor(*(part[at : at + len(origin)] for part in cursor))
-                moved = vector._replace(cursor=_combined(own, vector.cursor), known=known)
-                self._accumulate(totals, index, moved, is_masked=False)
-        self._strides = narrow
+        totals, axes = self._totals(len(vectors)), range(self._form.kept, len(self._sizes))
+        for cursors in self._terms([vector.cursor for vector in vectors], axes, totals):
+            for index, (vector, cursor) in enumerate(zip(vectors, cursors, strict=True)):
+                self._accumulate(totals, index, vector._replace(cursor=cursor), is_masked=False)
         for vector, total in zip(vectors, totals.results(), strict=True):
             self._finish(vector._replace(known={}), total)
 
-    def _runs(self, cursor: _Cursor, axes: range, totals: "_Totals") -> Iterator[_Cursor]:
+    def _totals(self, count: int) -> Totals:
+        return Totals(self._lines[self._end], count, self._form.lanes, self._form.is_long)
+
+    def _terms(
+        self, cursors: list[_Cursor], axes: range, totals: Totals
+    ) -> Iterator[list[_Cursor]]:
         if not self._form.is_long:
-            yield from self._turns(cursor, axes)
+            yield from self._turns(cursors, axes)
             return
-        for outer in self._turns(cursor, axes[:-1]):
+        for outer in self._turns(cursors, axes[:-1]):
             for first, stop in totals.runs(self._sizes[axes[-1]], 1):
                 with loop(first, stop) as index:
-                    yield outer.moved(self._strides[axes[-1]], index)
+                    yield _moved(outer, self._strides[axes[-1]], index)
 
     def _reduce_along_lanes(self, cursor: _Cursor) -> None:
-        form = self._form
-        totals = _Totals(self._lines[self._end], form.vectors, form)
-        for outer in self._turns(cursor, range(form.kept, form.lane_axis)):
+        form, totals = self._form, self._totals(self._form.vectors)
+        for outer in self._turns([cursor], range(form.kept, form.lane_axis)):
             for first, stop in totals.runs(self._sizes[-1], form.lanes * form.vectors):
                 for at, vectors in self._spans(first, stop):
-                    for index, vector in enumerate(self._vectors([outer], at, vectors)):
+                    for index, vector in enumerate(self._vectors(outer, at, vectors)):
                         self._accumulate(totals, index % form.vectors, vector, is_masked=True)
         total = functools.reduce(totals.combine, totals.results())
         while (half := total.type.lanes // 2) >= 1:
             total = totals.combine(*(shuffle([total], range(at, at + half)) for at in (0, half)))
         self._finish(_Vector(cursor, Lanes(1), [0] * len(cursor.pointers), {}), total.lane(0))
 
-    def _accumulate(self, totals: "_Totals", index: int, vector: _Vector, is_masked: bool) -> None:
+    def _accumulate(self, totals: Totals, index: int, vector: _Vector, is_masked: bool) -> None:
         values, total = self._run(range(self._end), vector, {}), totals.running[index]
-        (last,), lanes = self._lines[self._end].operands, vector.lanes
-        term, factors = lanes.spread(values[last]), self._lines[last]
-        if (self._lines[self._end].op, factors.op) == ("sum", "multiply") and term.type.is_float:
-            new = fma(*(values[x] for x in factors.operands), total.value)
+        op, _, (last,), _, _ = self._lines[self._end]
+        if op == "sum":
+            new = plus(self._lines, last, total.value, values)
         else:
-            new = totals.combine(total.value, term)
-        mask = lanes.mask if is_masked else None
+            new = totals.combine(total.value, vector.lanes.spread(values[last]))
+        mask = vector.lanes.mask if is_masked else None
         total.value = new if mask is None else select(mask, new, total.value)
 
     def _finish(self, vector: _Vector, total: Value) -> None:
@@ -301,37 +293,5 @@ class _Nest:
                     stored(line, at, size, lanes, value)
 
 
-class _Totals:
-    """The vectors that a reduction accumulates."""
-
-    def __init__(self, line: Line, count: int, form: Form) -> None:
-        emit = TABLE[COMBINE[line.op]].emit
-        assert emit
-        self.combine: Callable[[Value, Value], Value] = emit
-        start, type = identity(line.op, np.dtype(line.dtype)), register_type(line.dtype)
-        self.running = [Variable(constant(start, type.vector(form.lanes))) for _ in range(count)]
-        zeros = constant(0, F64.vector(form.lanes))
-        self._carried = [Variable(zeros) for _ in range(count * form.is_long)]
-
-    def runs(self, size: Int, step: int) -> Iterator[tuple[Int, Int]]:
-        """The parts of a range that has one term for every `step` elements."""
-        if not self._carried:
-            yield 0, size
-            return
-        with loop(0, size, RUN * step) as start:
-            yield start, minimum(start + RUN * step, size)
-            for running, carried in zip(self.running, self._carried, strict=True):
-                carried.value += running.value.to(F64)
-                running.value = 0.0
-
-    def results(self) -> list[Value]:
-        return [x.value.to(F32) for x in self._carried] or [x.value for x in self.running]
-
-
 def _completed(numbers: Sequence[int | None], args: Arguments) -> tuple[Int, ...]:
     return tuple(args.integer(n) if number is None else number for n, number in enumerate(numbers))
-
-
-def _combined(cursor: _Cursor, other: _Cursor) -> _Cursor:
-    """The pointers of one, with the displacements of both."""
-    return _Cursor(cursor.pointers, tuple(map(int.__add__, cursor[1], other[1])))

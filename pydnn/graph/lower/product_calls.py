@@ -149,7 +149,8 @@ def _calls(
     gemm: _Gemm, nest: Nest, rows: Interval, columns: Interval, context: Context, locate: Locate
 ) -> list[Call]:
     isa, code = context.isa, Code.of(nest.statements)
-    views, lanes, axes = code.views, isa.lanes, gemm.row_axes or [None]
+    views, lanes = code.views, isa.lanes
+    axes: list[int | None] = [*gemm.row_axes] or [None]
     row_sizes = tuple(1 if axis is None else nest.sizes[axis] for axis in axes)
     row_strides = tuple(view.on_axes(axes).strides for view in views)
     walks = [_walk(row_sizes, strides) for strides in row_strides]

@@ -62,8 +62,10 @@ def steps_of(
 ) -> list[Step]:
     """For a graph that has been `prepared`."""
     given = {tensor: View.of(tensor) for tensor in (*inputs, *outputs)}
-    views = ([given[tensor] for tensor in tensors] for tensors in (inputs, outputs))
-    steps = fused(selected(graph, *views, functools.partial(_opaque, context)), context.isa)
+    sources, results = ([given[tensor] for tensor in tensors] for tensors in (inputs, outputs))
+    steps = fused(
+        selected(graph, sources, results, functools.partial(_opaque, context)), context.isa
+    )
     return chained(scans.paired(steps, context), context.isa, context.planning.threads)
 
 
@@ -104,7 +106,7 @@ def _stage(step: Step, context: Context, locate: Locate) -> Stage:
 
 
 def _blocks(chain: Chain, rows: Interval, context: Context, locate: Locate) -> list[runtime.Node]:
-    body = []
+    body: list[runtime.Node] = []
     for nest, axis in zip(chain.nests, chain.axes, strict=True):
         *before, (kernel, arguments, _) = (
             stepped_product_calls(nest, axis, rows, context, locate)

@@ -10,13 +10,14 @@ from itertools import accumulate
 from typing import TypeAlias
 
 from pydnn.codegen.runtime import dense_strides
-from pydnn.core.sizes import Dim, example
+from pydnn.core.sizes import example
 from pydnn.graph.graph import Graph, beneath, in_order
+from pydnn.graph.lower import indexed
 from pydnn.graph.lower.borders import unpadded, windows_on_padding
 from pydnn.graph.lower.buffers import COUNTING, Buffer, View
 from pydnn.graph.lower.expressions import is_native
 from pydnn.graph.lower.steps import Nest, Opaque, Role, Statement, Step, load, statement, store
-from pydnn.graph.node import S64, Node, Shape, Type, constant, full, volume, with_axis
+from pydnn.graph.node import Node, Shape, Type, constant, full, volume, with_axis
 from pydnn.graph.operators.reductions import COMBINE
 from pydnn.graph.operators.views import reshape_view
 
@@ -124,10 +125,8 @@ class _Selection:
                 return self._contiguous(node.inputs[0])
             case "panel_product":
                 return self._product(node)
-            case "gather":
-                return self._gather(node)
-            case "scatter":
-                return self._scatter(node)
+            case "gather" | "scatter":
+                return self._indexed(node)
             case "cumsum":
                 return self._cumsum(node)
         return self._computed(node)
@@ -170,14 +169,14 @@ class _Selection:
 
     def _copy(self, node: Node, to: View) -> None:
         value = self._read(node)
-        self._add(node, node.shape, [value, store(to, value)])
+        self.steps.append(Nest.of([node], node.shape, [value, store(to, value)]))
 
     def _write_padded(self, node: Node, to: View) -> None:
         (x,), shape = node.inputs, node.shape
         for axis in to.order(shape):
             before, after = node.attrs["widths"][axis]
             far = before + x.shape[axis]
-            borders = [(to, (before,)), (to.moved(axis, far), (after,))]
+            borders: list[tuple[View, Shape]] = [(to, (before,)), (to.moved(axis, far), (after,))]
             if before == after:
                 borders = [
                     (to._replace(strides=(far * to.strides[axis], *to.strides)), (2, before))
@@ -213,12 +212,12 @@ class _Selection:
         main = max(views, key=lambda view: _weight(view, shape), default=None)
         result = View.temporary(node.type, main and main.order(node.shape))
         if node.op not in COMBINE:
-            self._add(node, shape, [*body, store(result, body[-1])], nodes=inside)
+            self.steps.append(Nest.of(inside, shape, [*body, store(result, body[-1])]))
             return result
         axes = node.attrs["axes"]
         kept = result.on_axes([None if axis in axes else axis for axis in range(node.ndim)])
         roles = dict.fromkeys(axes, Role.REDUCED)
-        self._add(node, shape, body, [store(kept, body[-1])], roles, inside)
+        self.steps.append(Nest.of(inside, shape, body, [store(kept, body[-1])], roles))
         return result
 
     def _without_padding(self, node: Node) -> tuple[dict[Node, Statement], list[Statement]]:
@@ -240,42 +239,26 @@ class _Selection:
         depth = tuple(zip(a.shape[rank:], left.strides[rank:], strict=True))
         product = statement("product", node.dtype, *operands, attrs=(depth, right.strides[rank]))
         body, epilogue = [*operands, product], [store(result, product)]
-        self._add(node, node.shape, body, epilogue, {rank: Role.COLUMNS})
+        self.steps.append(Nest.of([node], node.shape, body, epilogue, {rank: Role.COLUMNS}))
         return result
 
-    def _gather(self, node: Node) -> View:
-        (x, indices), axis = node.inputs, node.attrs["axis"]
-        before, after = [*range(axis)], [*range(axis + 1, x.ndim)]
-        source, result = self.view(x), View.temporary(node.type)
-        places = [*[None] * len(before), *range(indices.ndim), *[None] * len(after)]
-        shift = _shift(self.view(indices).on_axes(places), x.shape[axis], source.strides[axis])
-        value = load(source.on_axes([*before, *[None] * indices.ndim, *after]), shift[-1])
-        self._add(node, node.shape, [*shift, value, store(result, value)])
-        return result
-
-    def _scatter(self, node: Node) -> View:
-        x, indices, updates = node.inputs
+    def _indexed(self, node: Node) -> View:
+        x, indices, *updates = node.inputs
+        if node.op == "gather":
+            result = View.temporary(node.type)
+            self.steps.append(indexed.gather(node, self.view(x), self.view(indices), result))
+            return result
         is_in_place = (node, self._views.get(x)) in self._destinations
         result = self._views[x] if is_in_place else self._copied(x)
-        places = self.view(indices).on_axes([0, *[None] * (x.ndim - 1)])
-        shift = _shift(places, x.shape[0], result.strides[0])
-        row, values = result.on_axes([None, *range(1, x.ndim)]), [self._read(updates)]
-        if combine := node.attrs["combine"]:
-            values.append(load(row, shift[-1]))
-            values.append(statement(combine, node.dtype, *values))
-        body = [*shift, *values, store(row, values[-1], shift[-1])]
-        self._add(node, updates.shape, body, roles={0: Role.SERIAL})
+        self.steps.append(indexed.scatter(node, self.view(indices), self._read(*updates), result))
         return result
 
     def _cumsum(self, node: Node) -> View:
-        """Each turn adds to what the turn before stored, and the first to a row of zeros."""
         (x,), axis = node.inputs, node.attrs["axis"]
         longer = Type(with_axis(x.shape, axis, x.shape[axis] + 1), x.dtype)
-        before = View.temporary(longer, self._order(x))
-        self.write(full(with_axis(x.shape, axis, 1), 0, x.dtype), before)
-        terms = load(before), self._read(x)
-        total, result = statement("add", x.dtype, *terms), before.moved(axis, 1)
-        self._add(node, x.shape, [*terms, total, store(result, total)], roles={axis: Role.SERIAL})
+        zeros = View.temporary(longer, self._order(x))
+        self.write(full(with_axis(x.shape, axis, 1), 0, x.dtype), zeros)
+        self.steps.append(indexed.cumsum(node, self._read(x), result := zeros.moved(axis, 1)))
         return result
 
     def _delegated(self, node: Node, types: Sequence[Type]) -> list[View]:
@@ -288,19 +271,6 @@ class _Selection:
         self.steps.append(self._delegate(node, operands, results))
         return results
 
-    def _add(
-        self,
-        node: Node,
-        sizes: Shape,
-        body: Sequence[Statement],
-        epilogue: Sequence[Statement] = (),
-        roles: dict[int, Role] | None = None,
-        nodes: Sequence[Node] = (),
-    ) -> None:
-        every = tuple((roles or {}).get(axis, Role.FREE) for axis in range(len(sizes)))
-        nest = Nest(sizes, every, tuple(body), tuple(epilogue), tuple(nodes or [node]))
-        self.steps.append(nest.coalesced())
-
 
 class _Outside:
     """All nodes but a root and those that are inlined."""
@@ -310,15 +280,6 @@ class _Outside:
 
     def __contains__(self, node: object) -> bool:
         return node is not self._root and node not in self._inlined
-
-
-def _shift(indices: View, count: Dim, stride: Dim) -> list[Statement]:
-    """Statements whose last is the offset in bytes of an index, which is clamped first."""
-    last, step = (load(View(COUNTING, n, (0,) * len(indices.strides))) for n in (count - 1, stride))
-    index, zero = load(indices), statement("number", S64, attrs=(0,))
-    below = statement("minimum", S64, index, last)
-    inside = statement("maximum", S64, below, zero)
-    return [last, step, index, zero, below, inside, statement("multiply", S64, inside, step)]
 
 
 def _weight(view: View, shape: Shape) -> tuple[bool, int, bool]:

@@ -6,7 +6,7 @@ for each loop. Elementwise work, copies, reductions, pooling and products all ha
 
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -79,11 +79,24 @@ class Nest:
     nodes: tuple[Node, ...] = ()
     """What it computes, for profiles."""
 
+    @classmethod
+    def of(
+        cls,
+        nodes: Sequence[Node],
+        sizes: Shape,
+        body: Sequence[Statement],
+        epilogue: Sequence[Statement] = (),
+        roles: Mapping[int, Role] | None = None,
+    ) -> "Nest":
+        """Loops without a role are free."""
+        every = tuple((roles or {}).get(axis, Role.FREE) for axis in range(len(sizes)))
+        return cls(sizes, every, tuple(body), tuple(epilogue), tuple(nodes)).coalesced()
+
     @property
     def statements(self) -> tuple[Statement, ...]:
         return self.body + self.epilogue
 
-    @property
+    @lazy
     def views(self) -> list[View]:
         return [each.view for each in self.statements if each.view]
 
@@ -107,7 +120,7 @@ class Nest:
     @property
     def depth_loops(self) -> tuple[tuple[Dim, Dim], ...]:
         """Of a product: the size of each loop over its terms, and its left operand's stride."""
-        return self.body[-1].attrs[0]  # type: ignore[no-any-return]
+        return self.body[-1].attrs[0]
 
     @property
     def weights(self) -> View:

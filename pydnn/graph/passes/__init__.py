@@ -10,6 +10,7 @@ from pydnn.graph.passes.merging import merge_products
 from pydnn.graph.passes.mirrors import fold_mirrored_filters
 from pydnn.graph.passes.products import products_on_panels
 from pydnn.graph.passes.slices import sink_slices
+from pydnn.graph.passes.storage import narrow_exact_weights
 from pydnn.graph.passes.unrolling import inline_single_steps
 
 
@@ -18,4 +19,4 @@ def prepared(graph: Graph, lanes: int, fpmath: FpMath = FpMath.strict) -> Graph:
     graph = indices_as_views(fold_constants(inline_single_steps(graph)))
     graph = fold_mirrored_filters(crop_convolutions(graph))
     graph = merge_products(fold_scales(sink_slices(graph)))
-    return fold_constants(products_on_panels(graph, lanes, fpmath))
+    return narrow_exact_weights(fold_constants(products_on_panels(graph, lanes, fpmath)))

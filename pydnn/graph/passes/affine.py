@@ -64,4 +64,4 @@ def _per_channel(node: Node, axis: int) -> Array | None:
     narrow = node.inputs[0] if node.op == "broadcast" else node
     if narrow.op != "constant" or narrow.size != narrow.shape[axis]:
         return None
-    return narrow.attrs["value"].array  # type: ignore[no-any-return]
+    return narrow.attrs["value"].array

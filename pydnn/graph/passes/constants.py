@@ -22,7 +22,7 @@ _PADDING = 32  # a matrix of one column is padded to a whole panel
 def fold_constants(graph: Graph) -> Graph:
     """A broadcast stays one: arrays are kept with size 1 along such axes."""
     arrays: dict[Node, Array] = {}
-    budget = _MOST_ELEMENTS + 16 * sum(x.size for x in graph.nodes if x.op == "constant")
+    budget = _MOST_ELEMENTS + 16 * sum(int(x.size) for x in graph.nodes if x.op == "constant")
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             if all(x in arrays for x in node.inputs):
@@ -65,7 +65,7 @@ def _value(node: Node, inputs: list[Array], budget: int) -> Array | None:
     if node.op == "broadcast":
         return inputs[0]
     if node.op in ("constant", "transpose"):
-        return value_of(node, inputs, {})  # type: ignore[no-any-return]
+        return value_of(node, inputs, {})
     if node.op in ("parameter", "size") or node.kind == "control":
         return None
     if node.kind == "elementwise":
@@ -84,8 +84,11 @@ def _value(node: Node, inputs: list[Array], budget: int) -> Array | None:
     if size > most or work > _MOST_MULTIPLICATIONS:
         return None
     if node.kind != "elementwise":
-        inputs = [np.broadcast_to(a, x.shape) for a, x in zip(inputs, node.inputs, strict=True)]
+        inputs = [
+            np.broadcast_to(a, [*map(int, x.shape)])
+            for a, x in zip(inputs, node.inputs, strict=True)
+        ]
     try:
-        return value_of(node, inputs, {})  # type: ignore[no-any-return]
+        return value_of(node, inputs, {})
     except InvalidArguments:  # a check fails, which is an error only if the node is ever reached
         return None
