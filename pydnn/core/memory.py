@@ -285,12 +285,12 @@ def addresses_of(tensors: Iterable[Any]) -> list[int]:
     return [_FIRST_FIELDS[id(t) // _WORD] if type(t) is np.ndarray else t._address for t in tensors]
 
 
-def aligned_empty(dims: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Unless it is small, on a cache line: vectors are stored faster, and threads share none."""
-    if (count := math.prod(dims)) < _WORTH_ALIGNING:
+def aligned_empty(dims: tuple[int, ...], dtype: np.dtype[Any], alignment: int = 0) -> Array:
+    """By default on a cache line, unless it is small: vectors are stored faster there."""
+    if (count := math.prod(dims)) < _WORTH_ALIGNING and not alignment:
         return np.empty(dims, dtype)
-    raw = np.empty(count * dtype.itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(dims, dtype, raw, -address_of(raw) % CACHE_LINE)
+    raw = np.empty(count * dtype.itemsize + (alignment := alignment or CACHE_LINE), np.uint8)
+    return np.ndarray(dims, dtype, raw, -address_of(raw) % alignment)
 
 
 def aligned_zeros(count: int, dtype: Any, alignment: int = CACHE_LINE) -> Array:

@@ -51,6 +51,8 @@ class Slot:
     """A sum that keeps what the caller passed in."""
     is_workspace: bool = False
     """Flat, contiguous, and at least as long as `md` says. A fresh one is page-aligned."""
+    is_private: bool = False
+    """A workspace that only its implementation reads. A fresh one holds anything."""
     bounds: tuple[Any, Any] | None = None
     """The least and greatest value of an input that kernels use as an index."""
     packed_for: str | None = None
@@ -82,6 +84,8 @@ class Slot:
             raise self._error(f"values from {low} to {high}", f"{array.flat[index]} at {index}")
 
     def allocator(self) -> Callable[[Dims, np.dtype[Any]], Array]:
+        if self.is_private:
+            return lambda dims, dtype: aligned_empty(dims, dtype, PAGE)
         if self.is_workspace:
             return lambda dims, dtype: aligned_zeros(dims[0], dtype, PAGE)
         return aligned_empty if self.md.is_dense else lambda *_: self.md.allocate()

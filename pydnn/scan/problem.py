@@ -49,7 +49,7 @@ class Pass:
                 add(f"diff_{name}", name, is_output=True, is_sum=is_sum, accumulates=accumulates)
         if self.prop is not Prop.forward_inference:
             md = dense((workspace,), cell.dtype)
-            slots.append(Slot("workspace", md, is_output=is_forward, is_workspace=True))
+            slots.append(Slot("workspace", md, is_forward, is_workspace=True, is_private=True))
         return slots
 
 

@@ -10,6 +10,7 @@ import scipy.special
 
 import pydnn
 from pydnn import InvalidArguments, MemoryDesc
+from pydnn.graph.tracing.generators import Mark
 from tests.support.scans import desc_of
 
 H = 4
@@ -188,3 +189,23 @@ def test_bad_descriptions(change, message):
     good = {"inputs": {"x": md(3, 2, 4)}, "states": {"h": md(2, 4)}, "weights": {}}
     with pytest.raises(InvalidArguments, match=message):
         pydnn.ScanDesc(**{"step": lambda **t: {"h": t["h"]}} | good | change)
+
+
+@pytest.mark.parametrize("kind", ["PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64"])
+def test_every_draw_is_seen_and_taken_back(kind):
+    """Also the one that only uses up what an earlier draw has left."""
+    makers = [
+        lambda: np.random.Generator(getattr(np.random, kind)(0)),
+        lambda: np.random.RandomState(getattr(np.random, kind)(0)),
+        lambda: random.Random(0),
+    ]
+    draws = [lambda g: g.random(dtype="f"), lambda g: g.normal(), lambda g: g.gauss(0, 1)]
+    for make, draw in zip(makers, draws, strict=True):
+        generator, twin = make(), make()
+        for _ in range(4):
+            mark = Mark(generator)
+            assert not mark.has_moved()
+            draw(generator)
+            assert mark.has_moved()
+            mark.restore()
+            assert draw(generator) == draw(twin)

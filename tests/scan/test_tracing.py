@@ -4,6 +4,7 @@
 
 import numpy as np
 import pytest
+import scipy.special as sp  # noqa: F401  # for the expressions
 
 import pydnn
 import pydnn.graph as G

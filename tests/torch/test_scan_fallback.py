@@ -147,6 +147,7 @@ RNG = np.random.default_rng()
     [
         lambda h, x: (h + random.random(), h),
         lambda h, x: (h + np.random.rand(), h),
+        lambda h, x: (h + np.random.randn() + random.gauss(0, 1), h),
         lambda h, x: (h + RNG.random(), h),
         lambda h, x: (h + torch.randn(H), h),
         lambda h, x: (h + torch.randn_like(h), h),

@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.frameworks
 
+import torch.nn.functional as F  # noqa: F401  # for the expressions
 from torch import nn
 
 from tests.support.torch_scans import assert_as_loop, drawn

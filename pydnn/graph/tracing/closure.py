@@ -1,14 +1,14 @@
 """What a step can reach besides its arguments, and whether running it changed any of that."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
 import operator
-import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import (
     CellType,
     CodeType,
@@ -22,22 +22,24 @@ from typing import Any
 
 import numpy as np
 
+from pydnn.graph.tracing.generators import Mark, global_generators, is_generator
 from pydnn.graph.tracing.refusal import is_library, place_of_function
 
 # This runs on every call from PyTorch, so it must not wander through a data set.
 _DEPTH, _WIDTH, _MOST_HOLDERS = 6, 64, 200
 _ITERATORS = {type(iter([0])), type(iter((0,))), type(iter(range(0)))}
+_MOST_KINDS = 1024
 _ATOMS = {int, float, bool, str, bytes, type(None)}
 
 Reader = Callable[[Any], list[Any]]
 """From an object, all that it holds now."""
 
 
-def _of_cell(cell: CellType) -> list[Any]:
+def _of_cell(cell: CellType) -> object:
     try:
-        return [cell.cell_contents]
+        return cell.cell_contents
     except ValueError:
-        return []
+        return None
 
 
 def _of_collection(items: Any) -> list[Any]:
@@ -47,26 +49,22 @@ def _of_collection(items: Any) -> list[Any]:
     return [*items.values()] if isinstance(items, dict) else [*items]
 
 
-def _of_object(instance: object) -> list[Any]:
-    return [*vars(instance).values()]
-
-
 @functools.lru_cache(1024)
 def _global_names(code: CodeType) -> tuple[str, ...]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
     inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return tuple(set(code.co_names).union(*inner))
+    return tuple(set(own).union(*inner))
 
 
 def _of_function(function: FunctionType) -> list[Any]:
-    held = [value for cell in function.__closure__ or () for value in _of_cell(cell)]
+    held = [*map(_of_cell, function.__closure__ or ())]
     if not is_library(function.__module__):
-        names = function.__globals__
-        held += [names[name] for name in _global_names(function.__code__) if name in names]
-        held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        held += map(function.__globals__.get, _global_names(function.__code__))
+        held += function.__defaults__ or ()
+        held += (function.__kwdefaults__ or {}).values()
     return held
 
 
-@functools.lru_cache(1024)
 def reader_of(kind: type) -> Reader | None:
     """None for what is not looked into, such as the objects of libraries."""
     if issubclass(kind, list | tuple | dict | set | deque):
@@ -87,45 +85,51 @@ def reader_of(kind: type) -> Reader | None:
         return lambda partial: [partial.func, *partial.args, *partial.keywords.values()]
     if kind is SimpleNamespace or (kind.__dictoffset__ and not is_library(kind.__module__)):
         methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
-        return lambda instance: _of_object(instance) + methods
+        # A method without globals or a closure reaches only the instance.
+        methods = [each for each in methods if _of_function(each)]
+        return lambda instance: [*vars(instance).values(), *methods]
     return None
 
 
-def _state_of(generator: Any) -> Any:
-    return generator.getstate() if isinstance(generator, random.Random) else generator.state
+class Readers(dict[type, Reader | None]):
+    """`reader_of`, or another such function, remembered for each kind."""
+
+    def __init__(self, function: Callable[[type], Reader | None]) -> None:
+        self._function = function
+
+    def __missing__(self, kind: type) -> Reader | None:
+        if len(self) >= _MOST_KINDS:
+            self.clear()
+        reader = self[kind] = _of_generator if is_generator(kind) else self._function(kind)
+        return reader
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    if isinstance(a, dict):
-        return all(map(_is_same, a.values(), b.values()))
-    return bool(a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else a == b)
+def _of_generator(generator: object) -> list[Any]:
+    return []
+
+
+_READERS = Readers(reader_of)
 
 
 class Closure:
     """A snapshot of the variables, collections and random generators that a function reaches."""
 
-    def __init__(
-        self, function: Callable[..., object], readers: Callable[[type], Reader | None] = reader_of
-    ) -> None:
+    def __init__(self, function: Callable[..., object], readers: Readers = _READERS) -> None:
         self._function, self._readers = function, readers
-        self._held: list[tuple[Reader, object, list[Any]]] = []
-        generators: list[Any] = [random._inst, np.random.get_bit_generator()]  # type: ignore[attr-defined]
-        level: Iterable[object] = [function]
-        seen = set()
+        held: dict[int, tuple[Reader, object, list[Any]]] = {}
+        level: list[object] = [function]
         for _ in range(_DEPTH):
             found = []
             for each in level:
-                kind: type = type(each)
-                if kind in _ATOMS or id(each) in seen:
-                    continue
-                seen.add(id(each))
-                if (bits := _generator_of(kind)) is not None:
-                    generators.append(bits(each))
-                elif len(self._held) < _MOST_HOLDERS and (read := readers(kind)) is not None:
-                    self._held.append((read, each, contents := read(each)))
+                if (read := readers[type(each)]) and id(each) not in held:
+                    held[id(each)] = read, each, (contents := read(each))
                     found += contents
-            level = found
-        self._states = [(generator, _state_of(generator)) for generator in generators]
+                    if len(held) >= _MOST_HOLDERS:
+                        break
+            level = found if len(held) < _MOST_HOLDERS else []
+        self._held = held.values()
+        generators = [each for read, each, _ in self._held if read is _of_generator]
+        self._marks = [*map(Mark, global_generators() + generators)]
 
     def has_changed(self) -> bool:
         for read, holder, before in self._held:
@@ -137,14 +141,11 @@ class Closure:
         return False
 
     def has_drawn(self) -> bool:
-        return not all(_is_same(_state_of(each), state) for each, state in self._states)
+        return any(map(Mark.has_moved, self._marks))
 
     def undo_draws(self) -> None:
-        for generator, state in self._states:
-            if isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.state = state
+        for mark in self._marks:
+            mark.restore()
 
     def place_of(self, is_found: Callable[["Closure"], bool], run: Callable[[], object]) -> str:
         """Run the function once more, line by line, to see where a change or a draw happens."""
@@ -176,14 +177,3 @@ class Closure:
 
 def _is_equal_atom(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in _ATOMS and a == b)
-
-
-@functools.lru_cache(1024)
-def _generator_of(kind: type) -> Callable[[Any], Any] | None:
-    """How to get at the thing with the state, for a kind of random generator."""
-    if issubclass(kind, np.random.Generator):
-        return operator.attrgetter("bit_generator")
-    if issubclass(kind, np.random.RandomState):
-        return operator.attrgetter("_bit_generator")
-    has_state = issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)
-    return (lambda each: each) if has_state or issubclass(kind, np.random.BitGenerator) else None

@@ -1,7 +1,6 @@
 """`scan`: the checks of its arguments, and the choice between the compiled cell and the loop."""
 
 import contextlib
-import functools
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -12,20 +11,21 @@ from torch import Tensor, nn
 
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import flag
-from pydnn.graph.tracing.closure import Closure, Reader, reader_of
-from pydnn.graph.tracing.refusal import Refusal, located
+from pydnn.graph.tracing.closure import Closure, Reader, Readers, reader_of
+from pydnn.graph.tracing.refusal import Refusal, is_library, located
 from pydnn.torch.context import is_eager
 from pydnn.torch.scanning.compiled import run
+from pydnn.torch.scanning.layout import Leaves, forms_of, layout_of, row_counts
 from pydnn.torch.scanning.loop import Step, plain_loop
 from pydnn.torch.scanning.surroundings import DRAW
-from pydnn.torch.scanning.tracing import Leaves, Trace, row_counts, trace
+from pydnn.torch.scanning.tracing import Trace, trace
 from pydnn.torch.scanning.trees import leaves, spelled
 
 _IMPURE = (
     "the step changes a variable, list or dict that it closes over, and is called once and not for "
     "each step; put the value in the state or the outputs"
 )
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_modules", "_buffers", "_parameters", "training"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 _warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
@@ -110,16 +110,21 @@ def _traced(
     reverse: bool,
     lengths: Tensor | None,
 ) -> Trace:
-    for path, h in states.items():
-        if not isinstance(h, Tensor):
-            raise Refusal(f"{spelled('state', path)} is a {type(h).__name__}; make it a tensor")
-    counts = row_counts(states, inputs) if lengths is None else [len(lengths)]
+    forms = forms_of(states, inputs)
+    counts = row_counts(forms) if lengths is None else [len(lengths)]
 
     def attempt() -> Trace:
         refusals = []
         for count in counts:
             try:
-                return trace(step, state, xs, count, reverse, lengths is not None)
+                return trace(
+                    step,
+                    (state, xs),
+                    (states, inputs),
+                    layout_of(forms, count),
+                    reverse,
+                    lengths is not None,
+                )
             except Exception as error:
                 refusals.append(located(error, step))
         raise refusals[-1]
@@ -136,15 +141,19 @@ def _traced(
             raise Refusal(DRAW, place)
 
 
-@functools.lru_cache(1024)
-def _reader_of(kind: Any) -> Reader | None:
+def _of_module(module: nn.Module) -> list[Any]:
+    """What is registered counts as an attribute, since each level of the search has its price."""
+    held = [each for name, each in vars(module).items() if name not in _BOOKKEEPING]
+    held += *module._modules.values(), *module._buffers.values(), *module._parameters.values()
+    return held if is_library(type(module).__module__) else [*held, type(module).forward]
+
+
+@Readers
+def _reader_of(kind: type) -> Reader | None:
     if issubclass(kind, Tensor):
         return None
     if issubclass(kind, nn.Module):
-        return lambda module: [
-            *(each for name, each in vars(module).items() if name not in _BOOKKEEPING),
-            type(module).forward,
-        ]
+        return _of_module
     return reader_of(kind)
 
 

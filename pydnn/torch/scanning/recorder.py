@@ -20,7 +20,7 @@ from pydnn.graph.tracing.aliasing import Variable
 from pydnn.graph.tracing.refusal import MOST_OPERATIONS, Refusal, current_place, too_large
 from pydnn.graph.tracing.values import Batch, Value, converted
 from pydnn.torch.scanning.spellings import numpy_type
-from pydnn.torch.scanning.standins import LEFT_OVER, StandIn, sizes_of, type_of
+from pydnn.torch.scanning.standins import LEFT_OVER, TYPES, StandIn, sizes_of, stand_in
 from pydnn.torch.scanning.surroundings import DRAW, WRITE, Surroundings, as_rows
 from pydnn.torch.scanning.table import MEANINGS, Effect, Meaning, name_of
 from pydnn.torch.scanning.trees import leaves, mapped
@@ -85,7 +85,7 @@ class Recorder(TorchFunctionMode):
         """The first, in case the step catches it and carries on."""
         self.is_over = False
         self._operations, self._has_gradients = 0, torch.is_grad_enabled()
-        self._setting = real, rows == 1
+        self._setting = real.char, rows == 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if StandIn in types:
@@ -157,8 +157,8 @@ class Recorder(TorchFunctionMode):
             return first
         base = first.variable if effect is Effect.view and type(first) is StandIn else None
         if container is None:
-            return StandIn.of(self, Variable(values[0], base))
-        return container([StandIn.of(self, Variable(value, base)) for value in values])
+            return stand_in(self, Variable(values[0], base))
+        return container([stand_in(self, Variable(value, base)) for value in values])
 
     def _record_new(
         self,
@@ -204,7 +204,7 @@ class Recorder(TorchFunctionMode):
         place = self._code, self._operations, function
         if _first_numbers.setdefault(place, [*numbers.values()]) == [*numbers.values()]:
             return None
-        real = getattr(torch, self.batch.real.name)
+        real = TYPES[self.batch.real]
         scalars = {path: torch.tensor(x, dtype=real) for path, x in numbers.items()}
         return mapped(scalars.get, given)
 
@@ -245,11 +245,8 @@ class Recorder(TorchFunctionMode):
 
     def _like(self, value: Value, real: Tensor, function: Any) -> Value:
         value = converted(value, numpy_type(real.dtype))
-        if (sizes_of(value, self.rows), type_of(value), True) != (
-            real.shape,
-            real.dtype,
-            real.is_cpu,
-        ):
+        found = sizes_of(value.node, value.axis, self.rows), TYPES[value.dtype]
+        if found != (real.shape, real.dtype) or not real.is_cpu:
             raise Refusal(
                 f"{name_of(function)} gives a {real.dtype}{list(real.shape)} tensor on "
                 f"{real.device}, which cannot be compiled; keep all floats {self.batch.real}"
@@ -278,7 +275,7 @@ class Recorder(TorchFunctionMode):
         if not value.has_rows or (value.axis is None and self.rows != 1):
             raise Refusal(DRAW)
         self.masks.append((node := _mask(len(self.masks), value.node.type), p))
-        mask = StandIn.of(self, Variable(value.on(node)))
+        mask = stand_in(self, Variable(value.on(node)))
         return self.record(Tensor.mul_ if inplace else Tensor.mul, (input, mask), {})
 
 

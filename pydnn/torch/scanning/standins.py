@@ -1,20 +1,23 @@
 """The stand-in for a tensor. It has no data, and tells its recorder what is done to it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pydnn.graph import Node
 from pydnn.graph.tracing.aliasing import Variable
 from pydnn.graph.tracing.refusal import Refusal
-from pydnn.graph.tracing.values import Value
 
 LEFT_OVER = "this tensor is left over from tracing a step; put it in the state or the outputs"
 
 # Code that PyTorch does not let us see, such as TorchScript, then fails or gives a meta tensor.
 _NOTHING = torch.empty((), device="meta")
+TYPES = {np.dtype(n): getattr(torch, n) for n in ("float32", "float64", "bool", "int32", "int64")}
 _CPU = torch.device("cpu")
 
 
@@ -41,23 +44,17 @@ def _factory(name: str) -> Any:
     )
 
 
-def sizes_of(value: Value, rows: int) -> torch.Size:
-    return torch.Size([size if type(size) is int else rows for size in value.shape])
-
-
-def type_of(value: Value) -> torch.dtype:
-    return getattr(torch, value.dtype.name)
+@functools.lru_cache(1024)
+def sizes_of(node: Node, axis: int | None, rows: int) -> torch.Size:
+    own = [size for size in node.shape if isinstance(size, int)]
+    return torch.Size(own if axis is None else [*own[:axis], rows, *own[axis:]])
 
 
 class StandIn(Tensor):
+    __slots__ = ("recorder", "variable")
+
     recorder: Listener
     variable: Variable
-
-    @staticmethod
-    def of(recorder: Listener, variable: Variable) -> "StandIn":
-        made: StandIn = Tensor._make_subclass(StandIn, _NOTHING)
-        made.recorder, made.variable = recorder, variable
-        return made
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
@@ -72,17 +69,18 @@ class StandIn(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return sizes_of(self.variable.value, self.recorder.rows)
+        value = self.variable.value
+        return sizes_of(value.node, value.axis, self.recorder.rows)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return type_of(self.variable.value)
+        return TYPES[self.variable.value.node.dtype]
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
-        return self.variable.value.ndim
+        return len(self.shape)
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -106,3 +104,9 @@ class StandIn(Tensor):
     __mul__ = __rmul__ = _shortcut(Tensor.mul)
     __sub__, __rsub__ = _shortcut(Tensor.sub), _shortcut(Tensor.__rsub__)
     __truediv__ = _shortcut(Tensor.div)
+
+
+def stand_in(recorder: Listener, variable: Variable) -> StandIn:
+    made: StandIn = Tensor._make_subclass(StandIn, _NOTHING)
+    made.recorder, made.variable = recorder, variable
+    return made

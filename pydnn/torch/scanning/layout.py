@@ -1,0 +1,114 @@
+"""How the tensors of a call become a cell's: their type, and where each has the rows."""
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import pydnn.graph as G
+from pydnn.graph import Node
+from pydnn.graph.tracing.refusal import Refusal
+from pydnn.torch.scanning.spellings import numpy_type
+from pydnn.torch.scanning.surroundings import require_plain
+from pydnn.torch.scanning.trees import Path, spelled
+
+Leaves: TypeAlias = dict[Path, Tensor]
+Form: TypeAlias = tuple[torch.Size, torch.dtype]
+Forms: TypeAlias = tuple[tuple[Form, ...], tuple[Form, ...]]
+"""Of the states, and of the inputs of one step."""
+Axis: TypeAlias = int | None
+"""Where a tensor of one step has the rows. None if it is the same for all."""
+
+
+class Layout(NamedTuple):
+    real: np.dtype[Any]
+    dtype: torch.dtype
+    rows: int
+    is_batched: bool
+    states: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    state_axes: tuple[Axis, ...]
+    input_axes: tuple[Axis, ...]
+
+
+def forms_of(states: Leaves, inputs: Leaves) -> Forms:
+    if torch.is_autocast_enabled("cpu"):
+        raise Refusal("a step cannot be compiled under autocast; turn that off around the scan")
+    for name, tensors in ("state", states), ("xs", inputs):
+        for path, x in tensors.items():
+            if not isinstance(x, Tensor):
+                raise Refusal(f"{spelled(name, path)} is a {type(x).__name__}; make it a tensor")
+            require_plain(x, name)
+    return (
+        tuple([(h.shape, h.dtype) for h in states.values()]),
+        tuple([(x.shape[1:], x.dtype) for x in inputs.values()]),
+    )
+
+
+@functools.lru_cache(1024)
+def row_counts(forms: Forms) -> list[int | None]:
+    """How many rows there may be. None stands for tensors without a batch, which make one row.
+
+    A wrong guess does no harm: the trace is exact, or it is refused.
+    """
+    states, inputs = ([shape for shape, _ in each] for each in forms)
+    counts = [x[0] for x in inputs if x] + [h[0] for h in states if len(h) > 1]
+
+    def fits(count: int) -> bool:
+        is_found = not states or any(count in h for h in states)
+        return is_found and all(count in h or len(h) < 2 for h in states)
+
+    guess: list[int | None] = next(([count] for count in counts if fits(count)), [])
+    may_be_one = all(len(x) < 2 for x in inputs) and any(len(h) < 2 for h in states)
+    return guess + [None] * (not guess or may_be_one)
+
+
+@functools.lru_cache(1024)
+def layout_of(forms: Forms, count: int | None) -> Layout:
+    states, inputs = forms
+    reals = {dtype for _, dtype in states} | {each for _, each in inputs if each.is_floating_point}
+    if reals not in ({torch.float32}, {torch.float64}):
+        found = " and ".join(sorted(map(str, reals))) or "no floats"
+        raise Refusal(f"the state and xs need floats, all float32 or all float64; got {found}")
+    state_axes = tuple(shape.index(count) if count in shape else None for shape, _ in states)
+    input_axes = tuple(0 if shape[:1] == (count,) else None for shape, _ in inputs)
+    return Layout(
+        numpy_type(dtype := reals.pop()),
+        dtype,
+        1 if count is None else count,
+        count is not None,
+        _parameters("h", states, state_axes),
+        _parameters("x", inputs, input_axes),
+        state_axes,
+        input_axes,
+    )
+
+
+def _parameters(name: str, forms: tuple[Form, ...], axes: tuple[Axis, ...]) -> tuple[Node, ...]:
+    return tuple(
+        _parameter(f"{name}{index}", tuple(n for a, n in enumerate(shape) if a != axis), dtype)
+        for index, ((shape, dtype), axis) in enumerate(zip(forms, axes, strict=True))
+    )
+
+
+@functools.lru_cache(1024)
+def _parameter(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Node:
+    if 0 in shape:
+        raise Refusal("a tensor without channels cannot be compiled")
+    return G.parameter(name, (G.ROWS, *shape), numpy_type(dtype))
+
+
+def rows_at(tensor: Tensor, place: int, axis: Axis, rows: int) -> Tensor:
+    """`place` is 1 for a sequence, and 0 for a state."""
+    if axis is None:
+        return tensor.unsqueeze(place).expand(*tensor.shape[:place], rows, *tensor.shape[place:])
+    return tensor.movedim(place + axis, place) if axis else tensor
+
+
+def as_seen(tensor: Tensor, place: int, axis: Axis) -> Tensor:
+    """The inverse of `rows_at`."""
+    if axis is None:
+        return tensor.select(place, 0)
+    return tensor.movedim(place, place + axis).contiguous() if axis else tensor
