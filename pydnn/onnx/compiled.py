@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ Engines: TypeAlias = Callable[[Callable[[Any], G.Graph]], Engine]
 _MOST_CALLS = 64
 _MOST_FREE_VALUES = 16
 _LARGEST_SYMBOL = 2**31 - 2
+_KIND = attrgetter("__class__", "shape", "dtype")
 _NO_TENSOR = np.empty(0, object)
 
 
@@ -87,16 +89,20 @@ class Compiled:
         """Of the outputs, by those of the inputs."""
 
     def __call__(self, values: Values) -> list[Any]:
-        # This is on the way of every frame.
-        deciding, calls = self._calls
         try:
-            signature: list[Any] = [(x.shape, x.dtype) for x in values]
-            for index in deciding:
-                signature.append(values[index].tobytes())
-            call = calls[tuple(signature)]
+            call = self.recall(values)
         except (KeyError, AttributeError):
-            call = self._new_call(values)
-        return call(values)
+            call = None
+        return (call or self._new_call(values))(values)
+
+    def recall(self, values: Values) -> Call:
+        """The call for inputs like these, if such have passed the check. This is on the way of
+        every frame. For others it raises KeyError or AttributeError."""
+        deciding, calls = self._calls
+        signature: tuple[Any, ...] = tuple(map(_KIND, values))
+        for index in deciding:
+            signature += (values[index].tobytes(),)
+        return calls[signature]
 
     def profile(self, values: Values) -> list[Timing]:
         _, runner, key = self._runner(_arrays(values))
@@ -109,11 +115,10 @@ class Compiled:
         call: Call = runner if arguments is list else lambda values: runner(arguments(values))
         if any(dtype in HALVES for dtype in dtypes):
             call = _narrowing(call, dtypes)
-        signature: list[Any] = [(x.shape, x.dtype) for x in arrays]
-        signature += [arrays[index].tobytes() for index in deciding]
+        signature = *map(_KIND, arrays), *(arrays[index].tobytes() for index in deciding)
         if len(calls) >= _MOST_CALLS:
             calls.clear()
-        calls[tuple(signature)] = call
+        calls[signature] = call
         return call
 
     def _runner(self, arrays: Sequence[Array]) -> tuple[_Calls, Runner, Sequence[_Input]]:
@@ -164,12 +169,17 @@ def _arrays(values: Values) -> list[Array]:
     return [x if isinstance(x, np.ndarray) else _NO_TENSOR for x in values]
 
 
+def picker(keys: Sequence[Any]) -> Callable[[Any], Any]:
+    """From a container to a sequence of its items under these keys."""
+    return itemgetter(*keys) if len(keys) > 1 else lambda items: [items[key] for key in keys]
+
+
 def _arguments(key: Sequence[_Input]) -> Call:
     """What a graph takes of the values."""
     taken = [i for i, x in enumerate(key) if x.value is None and is_supported(x.dtype)]
     if halves := {i for i in taken if key[i].dtype in HALVES}:
         return lambda values: [values[i].astype("f") if i in halves else values[i] for i in taken]
-    return list if len(taken) == len(key) else lambda values: [values[i] for i in taken]
+    return list if len(taken) == len(key) else picker(taken)
 
 
 def _narrowing(call: Call, dtypes: Sequence[np.dtype[Any]]) -> Call:

@@ -13,6 +13,8 @@ from pydnn.graph.onnx import Port
 
 def as_value(port: Port, given: Any) -> Any:
     """Numbers and lists take the declared type. Arrays are never cast."""
+    if type(given) is np.ndarray:
+        return given
     if port.dtype is None and (given is None or isinstance(given, list | dict)):
         return given  # a sequence, a map or an optional
     if isinstance(given, np.generic):

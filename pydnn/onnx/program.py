@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from numpy import ndarray
+
 import pydnn.graph as G
-from pydnn.core.errors import Unimplemented
+from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.graph.lower import Timing
 from pydnn.graph.onnx import Body, Interrupted, Operation
 from pydnn.graph.onnx.model import Constants, blaming
@@ -51,17 +53,25 @@ class _Division(NamedTuple):
 
 
 class Program:
-    """It takes the body's inputs, and gives fresh outputs. Any number of threads may call it."""
+    """It takes the body's inputs, and gives its outputs, which are fresh unless it `is_nested`.
+    Any number of threads may call it."""
 
     def __init__(
-        self, body: Body, tools: Tools, check: Callable[[Values], None] = _unchecked
+        self,
+        body: Body,
+        tools: Tools,
+        check: Callable[[Values], None] = _unchecked,
+        is_nested: bool = False,
     ) -> None:
         self._body, self._tools, self._check = body, tools, check
+        self._is_nested = is_nested
         self._compiled: dict[object, Compiled] = {}
         self._arrays: dict[str, Any] = {}
         self._state: tuple[Compiled | None, _Division, Sequence[_Stage]]
+        self.recall = (whole := Compiled(body, tools.engines, check)).recall
+        """A shorter way, for inputs like some that one native program has served."""
         if {name for op in body.operations for name in op.outputs} >= {*body.outputs}:
-            self._state = Compiled(body, tools.engines, check), _Division(), ()
+            self._state = whole, _Division(), ()
         else:
             self._state = None, _Division(), [*self._stages(_Division())]
 
@@ -91,19 +101,24 @@ class Program:
         for inputs, outputs, call, op in stages:
             arguments = [known[x] if x in known else self._constant(x) for x in inputs]
             start = time.perf_counter()
-            if op is None:
+            try:
                 results = call(arguments)
-            else:
+            except Exception:
+                if op is None:
+                    raise
                 with blaming(f"{op.label}: it cannot run on these inputs"):
-                    results = call(arguments)
+                    raise
+            if any(outputs[len(results) :]):
+                raise InvalidArguments(f"nothing gives a value for {outputs[-1]!r}")
             known.update(zip(outputs, results, strict=False))
             if timings is not None and isinstance(call, Compiled):
                 timings += call.profile(arguments)
             elif timings is not None and op is not None:
                 timings.append(Timing(op.name, (op.label,), False, time.perf_counter() - start))
-        outputs = self._body.outputs
-        with blaming("an operation gave too few outputs"):
-            return [copy.deepcopy(known[x] if x in known else self._constant(x)) for x in outputs]
+        results = [known[x] if x in known else self._constant(x) for x in self._body.outputs]
+        if self._is_nested:
+            return results
+        return [y.copy() if isinstance(y, ndarray) else copy.deepcopy(y) for y in results]
 
     def _constant(self, name: str) -> Any:
         if name not in self._arrays:
@@ -128,7 +143,7 @@ class Program:
         constants = {x: outer[x] for x in body.captured if x in outer} | dict(body.constants)
         captured = [name for name in body.captured if name not in outer]
         inner = Body((*body.inputs, *captured), body.outputs, constants, body.operations)
-        return Program(inner, self._tools), captured
+        return Program(inner, self._tools, is_nested=True), captured
 
     def _stages(self, division: _Division) -> Iterator[_Stage]:
         """What is made of constants alone belongs to each stage that needs it."""

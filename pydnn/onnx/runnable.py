@@ -5,12 +5,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from pydnn.core.errors import Error, InvalidArguments
 from pydnn.core.values import sequence, unknown
 from pydnn.graph.onnx import Model, Port
 from pydnn.onnx import feeds
+from pydnn.onnx.compiled import picker
 from pydnn.onnx.program import Program, Tools
 
 _MOST_OVERRIDES = 8
@@ -27,6 +26,7 @@ class Runnable:
         self.model = model
         self.ports = {port.name: port for port in (*model.inputs, *model.overridable)}
         self._names = tuple(port.name for port in model.inputs)
+        self._pick = picker(self._names)
         self._places = {port.name: index for index, port in enumerate(model.outputs)}
         self._programs = functools.lru_cache(_MOST_OVERRIDES)(
             functools.partial(_program, model, tools, is_strict)
@@ -35,16 +35,15 @@ class Runnable:
 
     def run(self, given: Mapping[str, Any]) -> list[Any]:
         # This is on the way of every frame. All that is unusual goes to `bound`.
-        program = self._usual
         try:
-            values = [x for name in self._names if type(x := given[name]) is ndarray]
-            is_usual = len(values) == len(given) == len(self._names)
-        except (LookupError, TypeError):
-            is_usual = False
-        if not is_usual:
-            program, values = self.bound(given)
+            values = self._pick(given)
+            call = self._usual.recall(values) if len(given) == len(values) else None
+        except (LookupError, TypeError, AttributeError):
+            call = None
+        if call is None:
+            call, values = self.bound(given)
         try:
-            return program(values)
+            return call(values)
         except MemoryError as error:
             raise OutOfMemory(f"the model's values do not fit in memory: {error}") from None
 
@@ -58,15 +57,17 @@ class Runnable:
             raise unknown("inputs", name, self.ports)
         if missing := [name for name in self._names if name not in given]:
             raise InvalidArguments(f"inputs: missing {', '.join(missing)}")
-        ports = tuple(port for name, port in self.ports.items() if name in given)
-        program = self._usual if len(ports) == len(self._names) else self._programs(ports)
+        ports, program = self.model.inputs, self._usual
+        if len(given) > len(ports):
+            ports = tuple(port for name, port in self.ports.items() if name in given)
+            program = self._programs(ports)
         return program, [feeds.as_value(port, given[port.name]) for port in ports]
 
     def places(self, names: Sequence[str]) -> list[int]:
         """Of these outputs, among all."""
         try:
             if type(names) is list:
-                return [self._places[name] for name in names]
+                return [*map(self._places.__getitem__, names)]
         except (KeyError, TypeError):
             pass
         for name in sequence("output_names", names):

@@ -63,8 +63,7 @@ class InferenceSession:
         if not output_names:
             return self._runnable.run(input_feed)
         places = self._runnable.places(output_names)
-        outputs = self._runnable.run(input_feed)
-        return [outputs[place] for place in places]
+        return [*map(self._runnable.run(input_feed).__getitem__, places)]
 
     def stream(
         self, feedback: Mapping[str, str], initial: Mapping[str, Any] | None = None

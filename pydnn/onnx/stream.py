@@ -54,7 +54,7 @@ class Stream:
             raise InvalidArguments(f"{name}: the stream feeds it back; set `state` to change it")
         outputs = self._model.run(given)
         self._state = {name: outputs[place] for name, place in self._sources.items()}
-        return [outputs[place] for place in places]
+        return [*map(outputs.__getitem__, places)]
 
     def reset(self) -> None:
         self._state = self._initial  # which nothing ever writes

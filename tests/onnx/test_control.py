@@ -61,6 +61,30 @@ def test_a_loop_ends_when_its_data_says_so(collects):
     assert numpy_steps(session, calls[0]) == ["Loop"] * collects
 
 
+@pytest.mark.parametrize(("step", "most"), [(1, 2**63 - 1), (2, 2**63 - 1), (1, 4)])
+def test_a_while_loop_on_a_counter_is_one_native_program(step, most):
+    """As TensorFlow writes a recurrent layer."""
+    text = """(float[T,3] x) => (float[?,3] y) {
+        shape = Shape(x)
+        wide = Gather(shape, first)
+        length = Cast<to=6>(wide)
+        start = Less(zero, length)
+        end, h, y = Loop(most, start, zero, h0) <body = turn (int64 i, bool go, int32 t, float[3] a)
+                => (bool again, int32 next, float[3] b, float[3] out) {
+            frame = Gather(x, t)
+            sum = Add(frame, a)
+            b = Tanh(sum)
+            out = Identity(b)
+            next = Add(t, step)
+            is_inside = Less(next, length)
+            again = And(go, is_inside)
+        }>
+    }"""
+    model = parsed(text, first=0, zero=np.int32(0), step=np.int32(step), most=most, h0=normal(3))
+    calls = [{"x": normal(T, 3)} for T in (7, 8, 3, 1)]
+    assert not numpy_steps(assert_agrees(model, *calls), calls[0])
+
+
 def test_a_loop_whose_state_grows():
     text = """(float[1,3] x, int64 count) => (float[?,3] y) {
         y = Loop(count, "", x) <body = step (int64 t, bool go, float[?,3] old)
@@ -161,16 +185,16 @@ def test_a_shape_from_computed_data():
     assert_agrees(model, *({"x": normal(9, 3)} for _ in range(6)))
 
 
-@pytest.mark.parametrize(("size", "steps"), [(20, []), (300, ["TopK"])])
+@pytest.mark.parametrize(("size", "k", "steps"), [(20, 5, []), (300, 3, []), (300, 20, ["TopK"])])
 @pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_keeps_ties_in_order(size, steps, largest):
-    text = f"""(float[2,?] x) => (float[2,5] y, int64[2,5] places) {{
+def test_top_k_keeps_ties_in_order(size, k, steps, largest):
+    text = f"""(float[2,?] x) => (float[2,?] y, int64[2,?] places) {{
         coarse = Round(x)
-        top, places = TopK<largest={largest}>(coarse, five)
+        top, places = TopK<largest={largest}>(coarse, k)
         y = Neg(top)
     }}"""
     feeds = {"x": normal(2, size, scale=3)}
-    assert numpy_steps(assert_agrees(parsed(text, five=[5]), feeds), feeds) == steps
+    assert numpy_steps(assert_agrees(parsed(text, k=[k]), feeds), feeds) == steps
 
 
 def test_sequences_are_split_indexed_and_joined():

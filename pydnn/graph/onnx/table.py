@@ -61,14 +61,18 @@ def schema_of(op: Operation) -> Any:
     return _schema(op.op_type, op.opset, op.domain)
 
 
-def _defaults(op: Operation) -> dict[str, onnx.AttributeProto]:
-    attributes = schema.attributes if (schema := schema_of(op)) else {}
+def _defaults(schema: Any) -> dict[str, onnx.AttributeProto]:
+    attributes = schema.attributes if schema else {}
     return {name: a.default_value for name, a in attributes.items() if a.default_value.type}
 
 
+@functools.lru_cache(1024)
+def _default_values(op_type: str, opset: int, domain: str) -> dict[str, Any]:
+    return {name: plain(a) for name, a in _defaults(_schema(op_type, opset, domain)).items()}
+
+
 def attributes_of(op: Operation) -> dict[str, Any]:
-    defaults = {name: plain(attribute) for name, attribute in _defaults(op).items()}
-    return defaults | dict(op.attrs)
+    return {**_default_values(op.op_type, op.opset, op.domain), **op.attrs}
 
 
 def check(op: Operation) -> None:
@@ -138,7 +142,7 @@ def definition(op: Operation, types: Sequence[G.Type | None] | None) -> Body | N
     for index, name in enumerate(function.output):
         if not any(name in node.output for node in function.node):  # one that op leaves out
             function.output[index] = function.input[0]
-    given = _defaults(op) | {attribute.name: attribute for attribute in op.proto.attribute}
+    given = _defaults(schema) | {attribute.name: attribute for attribute in op.proto.attribute}
     return Parser(Tensors(None)).function(function, op.opsets, given) if function.node else None
 
 

@@ -12,7 +12,8 @@ from pydnn.core.sizes import Dim, equal
 from pydnn.graph import Node
 from pydnn.graph.graph import dependents, in_order, replaced
 from pydnn.graph.node import are_equal
-from pydnn.graph.onnx.known import DependsOnData, deciding, dim, fixed, truth
+from pydnn.graph.onnx.counting import turn_limits
+from pydnn.graph.onnx.known import DependsOnData, deciding, dim, truth
 from pydnn.graph.onnx.model import Body, Operation
 from pydnn.graph.onnx.operators.indexing import flat
 from pydnn.graph.onnx.reader import Scope, Stacks, Value, parameter
@@ -87,6 +88,11 @@ class _Turns:
         self._carried[widened(inside)] = widened(start)
         return inside
 
+    def changes(self, updates: Sequence[Node]) -> dict[Node, tuple[Node, Node]]:
+        """For each that is carried, its start and its next value."""
+        pairs = zip([*self._carried.items()][1:], updates, strict=True)
+        return {inside: (start, update) for (inside, start), update in pairs}
+
     def run(
         self,
         count: Node | None,
@@ -154,10 +160,11 @@ def loop(
 
     count = None if count is None else G.reshape(count, ())
     total: Dim = 0
-    if collected and count is not None and fixed(again) and truth(first):
-        total = dim(count)
-    if collected and not total > 0:
-        raise DependsOnData
+    if collected:
+        limits = [] if count is None else [dim(count)]
+        limits += turn_limits(again, turns.index, turns.changes(updates))
+        if not limits or not truth(first) or not (total := min(limits)) > 0:
+            raise DependsOnData
     ends, stacks = map(iter, turns.run(count, (first, again), updates, collected, total))
     finals: list[Value] = []
     for start in starts:

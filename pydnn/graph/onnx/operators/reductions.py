@@ -14,11 +14,13 @@ from pydnn.graph.onnx.model import Operation
 from pydnn.graph.onnx.operators.indexing import element_offsets, flat
 from pydnn.graph.onnx.operators.shapes import positions
 from pydnn.graph.onnx.table import axis_of, expect, moved, operator, without
+from pydnn.graph.operators.reductions import identity
 
 Axes = Sequence[int]
 Reduction = Callable[[Node, Axes], Node]
 _MOST_RANKED = 128
-"""Up to this length, TopK compares all pairs. Beyond it, NumPy sorts."""
+_MOST_PICKED = 16
+"""TopK compares all pairs of a short row, or picks a few from a long one. Otherwise NumPy sorts."""
 
 
 def _sum(x: Node, axes: Axes) -> Node:
@@ -124,15 +126,32 @@ def hardmax(x: Node, *, op: Operation, axis: int) -> Node:
 def top_k(x: Node, k: Numbers, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Node]:
     count, size = dim(k), x.shape[axis := axis_of(x, axis)]
     expect(0 <= count <= size, f"k is {count}, for {size} elements")
-    if count == 1:
-        places = place_of("max" if largest else "min", x, axis)
-    elif size <= _MOST_RANKED and example(x.size * size) <= 1 << 20:
-        places = moved(
-            G.narrow(_order(moved(x, axis, -1), largest), x.ndim - 1, 0, count), -1, axis
-        )
+    if size <= _MOST_RANKED and count > 1 and example(x.size * size) <= 1 << 20:
+        order = _order(moved(x, axis, -1), largest)
+        places = moved(G.narrow(order, x.ndim - 1, 0, count), -1, axis)
+    elif 0 < count <= _MOST_PICKED:
+        places = _picked("max" if largest else "min", x, axis, int(count))
     else:
         raise DependsOnData
     return [G.gather(flat(x), element_offsets(x, places, axis), 0), places]
+
+
+def _picked(extreme: str, x: Node, axis: int, count: int) -> Node:
+    """The places of the first few, one after another."""
+    places, own, worst = (
+        [place_of(extreme, x, axis)],
+        positions(x, axis),
+        identity(extreme, x.dtype),
+    )
+    is_left = G.constant(True)
+    for _ in range(count - 1):
+        is_left &= ~own.equals(places[-1])
+        best = G.reduce(extreme, G.where(is_left, x, worst), [axis])
+        is_found = is_left & (x.equals(best) | ~x.equals(x))
+        places.append(
+            G.reduce("min", G.where(is_found, own, G.size_value(x.shape[axis] - 1)), [axis])
+        )
+    return G.concat(places, axis)
 
 
 def _order(x: Node, is_descending: int) -> Node:
