@@ -19,7 +19,8 @@ Way: TypeAlias = Callable[[Stack, Packing | None, Tensors], Sequence[Tensor]]
 
 def by_kernels(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any, ...]:
     """What `forward` returns, or nothing if this is a call for the parent's."""
-    if context.is_eager_in_f32() and (results := _usual_call(module, mode, input, hx)):
+    is_usual = context.is_eager() and not context.is_any_autocast_on()
+    if is_usual and (results := _usual_call(module, mode, input, hx)):
         return results
     if (call := as_leaf(module, input, hx)) is not None:
         return call[0], call[1]

@@ -47,7 +47,7 @@ class LSTMCell(nn.LSTMCell):
 
 def _step(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Sequence[Tensor]:
     """The next states, or nothing if this is a call for the parent's `forward`."""
-    if not context.is_eager_in_f32():
+    if not context.is_eager() or context.is_any_autocast_on():
         return ()
     states = (hx,) if mode != "lstm" else (None, None) if hx is None else hx
     if not isinstance(states, tuple | list):

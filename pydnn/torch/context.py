@@ -14,33 +14,28 @@ TYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_CLASSES = (Tensor, nn.Parameter)
 
 _C = torch._C
+is_any_autocast_on = _C._is_any_autocast_enabled
 
 
 def is_eager() -> bool:
     return not (
         torch.compiler.is_compiling()
         or _C._len_torch_dispatch_stack()
-        or is_transformed()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._get_tracing_state()
         or (_C._is_torch_function_mode_enabled() and _has_function_mode())
     )
 
 
-def is_eager_in_f32() -> bool:
-    return is_eager() and not _C._is_any_autocast_enabled()
-
-
-def is_transformed() -> bool:
-    """By `torch.jit.trace`, `torch.func` or forward-mode differentiation."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-    )
-
-
 def hides_operators() -> bool:
-    """Whether operators of ours would be of no use to what is recording or transforming."""
-    return is_transformed() or torch.onnx.is_in_onnx_export()
+    """Whether ours would be of no use to ONNX, `torch.func`, forward mode or `torch.jit.trace`."""
+    return bool(
+        torch.onnx.is_in_onnx_export()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+    )
 
 
 def is_supported(tensor: Tensor) -> bool:

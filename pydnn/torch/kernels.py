@@ -4,133 +4,133 @@ Generated code checks no bounds, so every address comes through `_addresses` or 
 """
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pydnn.codegen.isa import current_isa
-from pydnn.codegen.runtime import Plans
+from pydnn.codegen.runtime import Plans, Program
 from pydnn.core.dtypes import DataType
+from pydnn.core.lazy import lazy
+from pydnn.core.settings import chosen_threads
 from pydnn.torch.batches import Packing
 from pydnn.torch.context import PLAIN_CLASSES
 from pydnn.torch.programs import SYMBOLS, Form, Order, program, workspace_starts
-from pydnn.torch.stack import MODES, Shape, Stack
-from pydnn.torch.threads import on_torch_threads
+from pydnn.torch.stack import Shape, Stack
+from pydnn.torch.threads import OPENMP, on_torch_threads
 from pydnn.torch.workspaces import new_workspace
 
 _LEAST_RECYCLED = 1 << 18  # floats: the system's allocator recycles fewer by itself
+_MOST_BATCHES = 16
 
 Tensors = Sequence[Tensor | None]
 
 
-class Call(NamedTuple):
-    """What a first look at a call's tensors has found."""
-
-    kernels: "Kernels"
-    packing: Packing | None
-    sizes: tuple[int, int, int]
-    order: Order
-    shapes: list[Shape]
-    result_shapes: list[Shape]
-    addresses: list[int]
-
-
 class Kernels:
+    """All that is kept for a stack. Modules of the same shape share it."""
+
     def __init__(self, *fields: Any) -> None:
         self.stack = stack = Stack(*fields)
         shapes = stack.parameter_shapes()
-        self.parameters_in = operator.itemgetter(*shapes)
-        self._parameter_shapes, self._widths = [*shapes.values()], stack.state_widths
-        self._first_state, self._has_attention = (
-            stack.state_places.start,
-            MODES[stack.mode].has_attention,
-        )
-        self._count, self._y_width = (
-            stack.layers * stack.directions,
-            stack.directions * stack.outputs,
-        )
-        self._plans, self._row_floats = (
-            Plans(functools.partial(program, stack, current_isa()), SYMBOLS),
-            0,
-        )
+        self.parameters_in, self.parameter_shapes = operator.itemgetter(*shapes), [*shapes.values()]
+        self.plans = Plans(functools.partial(program, stack, current_isa()), SYMBOLS)
+        self._recent = dict[tuple[torch.Size, Order], "Batch"]()
 
-    def call(self, tensors: Sequence[Any], packing: Packing | None = None) -> Call | None:
-        """None unless all are plain, dense and of the right shapes. The states may all be None."""
-        x, stack = tensors[0], self.stack
-        if type(x) not in PLAIN_CLASSES or x.is_nested:
+    @lazy
+    def workspace_width(self) -> int:
+        """Floats for each row of each step."""
+        return workspace_starts(self.stack)[-1]
+
+    def batch(self, x: Tensor, packing: Packing | None = None) -> "Batch | None":
+        """None if x is empty, or has the wrong axes. `Batch.addresses` checks the rest."""
+        if type(x) not in PLAIN_CLASSES or x.is_nested or x.layout is not torch.strided:
             return None
-        leading, order = x.shape[:-1], _order_of(x)
-        if packing is not None:
-            leading, order, sizes = (packing.sizes[2],), "packed", packing.sizes
-        elif stack.is_cell and len(leading) < 2 and x.ndim:
-            sizes = (1, rows := leading.numel(), rows)
-        elif not stack.is_cell and len(leading) == 2:
-            sizes = (*leading, leading.numel())
-        else:
-            return None
+        if packing:
+            return Batch(self, packing.sizes[2:], "packed", packing) if packing.sizes[2] else None
+        key = x.shape, "time_first" if x.is_contiguous() else _order_of(x)
+        if (batch := self._recent.get(key)) is None:
+            if x.ndim not in ((1, 2) if self.stack.is_cell else (3,)) or not x.numel():
+                return None
+            if len(self._recent) >= _MOST_BATCHES:
+                self._recent.clear()
+            batch = self._recent[key] = Batch(self, x.shape[:-1], key[1], None)
+        return batch
+
+
+class Batch:
+    """A stack for an x with these axes before its channels, which lie in this order."""
+
+    def __init__(
+        self, kernels: Kernels, axes: Shape, order: Order, packing: Packing | None
+    ) -> None:
+        self.stack, self.packing, self._kernels, self._order = (
+            kernels.stack,
+            packing,
+            kernels,
+            order,
+        )
+        stack, total = kernels.stack, math.prod(axes)
         if stack.is_cell:
-            results = states = [(*leading, width) for width in self._widths]
+            self._sizes: Shape = 1, total, total
+            self._results = states = [(*axes, width) for width in stack.state_widths]
         else:
-            states = [(self._count, sizes[1], width) for width in self._widths]
-            results = [(*leading, self._y_width), *states]
-        inputs = [(*leading, stack.channels), (*leading, 1)][: self._first_state]
-        shapes = inputs + states + self._parameter_shapes
-        if (addresses := self._addresses(tensors, shapes, order)) is None or not sizes[2]:
-            return None
-        return Call(self, packing, sizes, order, shapes, results, addresses)
+            self._sizes = packing.sizes if packing else (*axes, total)
+            count = stack.layers * stack.directions
+            states = [(count, self._sizes[1], width) for width in stack.state_widths]
+            self._results = [(*axes, stack.directions * stack.outputs), *states]
+        self._state, self._tables = stack.state_places.start, packing.tables if packing else (0, 0)
+        inputs = [(*axes, stack.channels), (*axes, 1)][: self._state]
+        self._shapes = inputs + states + kernels.parameter_shapes
+        self._programs = dict[Hashable, Program]()
 
-    def workspace_size(self, rows: int) -> int:
-        if not self._row_floats:
-            self._row_floats = workspace_starts(self.stack)[-1]
-        return rows * self._row_floats
-
-    def forward(self, call: Call, x: Tensor, is_training: bool) -> list[Tensor]:
-        """The results, and when training the workspace after them."""
-        results = [x.new_empty(*shape) for shape in call.result_shapes]
-        outputs, saved = [result.data_ptr() for result in results], 0
-        if is_training:
-            results.append(_new_workspace(x, self.workspace_size(call.sizes[2])))
-            saved = results[-1].data_ptr()
-        form = Form(call.order, call.addresses[self._first_state] != 0, is_training)
-        tables = call.packing.tables if call.packing else (0, 0)
-        on_torch_threads(self._run, call.sizes, form, (*call.addresses, saved, *tables, *outputs))
-        return results
-
-    def backward(
-        self,
-        call: Call,
-        tensors: Tensors,
-        workspace: Tensor,
-        grads: Tensors,
-        wanted: tuple[bool, ...],
-    ) -> list[Tensor | None] | None:
-        """None if something is not plain. Hooks and `.data` can have changed any saved tensor."""
-        order = _order_of(grads[0]) if type(grads[0]) is Tensor else "time_first"
-        inputs = self._addresses(tensors, call.shapes, call.order)
-        size = self.workspace_size(call.sizes[2])
-        seeds = _addresses([*grads, workspace], [*call.result_shapes, (size,)], order)
-        if inputs is None or seeds is None:
-            return None
-        results = [torch.empty_like(t) if w else None for t, w in zip(tensors, wanted, strict=True)]  # type: ignore[arg-type]
-        outputs = [0 if result is None else result.data_ptr() for result in results]
-        saved, has_states = seeds.pop(), inputs[self._first_state] != 0
-        form = Form(call.order, has_states, True, wanted, (*map(bool, seeds),), order)
-        tables = call.packing.tables if call.packing else (0, 0)
-        on_torch_threads(self._run, call.sizes, form, (*inputs, saved, *tables, *seeds, *outputs))
-        return results
-
-    def _run(self, sizes: tuple[int, ...], form: Form, addresses: Sequence[int]) -> None:
-        self._plans.find(sizes, form).run(*addresses)
-
-    def _addresses(self, tensors: Tensors, shapes: list[Shape], order: Order) -> list[int] | None:
-        addresses = _addresses(tensors, shapes, order)
+    def addresses(self, tensors: Tensors) -> list[int] | None:
+        """None unless all are plain, dense and of the right shapes. The states may all be None."""
+        addresses = _addresses(tensors, self._shapes, self._order)
         if addresses is None or 0 not in addresses:
             return addresses
         absent = [index for index, address in enumerate(addresses) if not address]
-        return addresses if absent == [*range(len(shapes))][self.stack.state_places] else None
+        return addresses if absent == [*range(len(addresses))][self.stack.state_places] else None
+
+    def forward(self, x: Tensor, addresses: list[int], is_training: bool) -> list[Tensor]:
+        """The results, and when training the workspace after them."""
+        results = [*starmap(x.new_empty, self._results)]
+        outputs, saved = [*map(Tensor.data_ptr, results)], 0
+        if is_training:
+            results.append(_new_workspace(x, self._sizes[2] * self._kernels.workspace_width))
+            saved = results[-1].data_ptr()
+        program = self._program(addresses[self._state] != 0, is_training)
+        program.launch(program.pack(*addresses, saved, *self._tables, *outputs), OPENMP)
+        return results
+
+    def backward(
+        self, tensors: Sequence[Any], workspace: Tensor, grads: Tensors, wanted: tuple[bool, ...]
+    ) -> list[Tensor | None] | None:
+        """None if something is not plain. Hooks and `.data` can have changed any saved tensor."""
+        order = _order_of(grads[0]) if type(grads[0]) is Tensor else "time_first"
+        shapes = [*self._results, (self._sizes[2] * self._kernels.workspace_width,)]
+        inputs, seeds = self.addresses(tensors), _addresses([*grads, workspace], shapes, order)
+        if inputs is None or seeds is None:
+            return None
+        results = [torch.empty_like(x) if w else None for x, w in zip(tensors, wanted, strict=True)]
+        outputs = [0 if result is None else result.data_ptr() for result in results]
+        saved = seeds.pop()
+        program = self._program(inputs[self._state] != 0, True, wanted, (*map(bool, seeds),), order)
+        program.launch(program.pack(*inputs, saved, *self._tables, *seeds, *outputs), OPENMP)
+        return results
+
+    def _program(self, *form: Any) -> Program:
+        key = form, torch.get_num_threads(), chosen_threads()
+        if (found := self._programs.get(key)) is None:
+            found = on_torch_threads(
+                self._kernels.plans.find, self._sizes, Form(self._order, *form)
+            )
+            self._programs[key] = found
+        return found
 
 
 kernels_of = functools.lru_cache(128)(Kernels)

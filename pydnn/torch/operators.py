@@ -13,7 +13,7 @@ from torch import Tensor
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.torch import context, equations, recurrence
 from pydnn.torch.batches import Packing
-from pydnn.torch.kernels import Call, Tensors, kernels_of
+from pydnn.torch.kernels import Batch, Tensors, kernels_of
 from pydnn.torch.recurrence import densely
 from pydnn.torch.stack import Stack
 
@@ -53,8 +53,8 @@ def _layer(
 @torch.library.custom_op("pydnn::rnn_forward_kernels", mutates_args=(), device_types="cpu")
 def _forward(mode: str, tensors: Sequence[Tensor], training: bool) -> list[Tensor]:
     """y, the final states, and when training the workspace."""
-    call, dense = _call(mode, tensors)
-    return call.kernels.forward(call, dense[0], training)
+    batch, dense, addresses = _checked(mode, tensors)
+    return batch.forward(dense[0], addresses, training)
 
 
 @_forward.register_fake
@@ -63,7 +63,7 @@ def _forward_shapes(mode: str, tensors: Sequence[Tensor], training: bool) -> lis
     shapes = [(*x.shape[:2], stack.directions * stack.outputs)]
     shapes += [state.shape for state in tensors[stack.state_places]]
     if training:
-        shapes.append((kernels_of(*stack).workspace_size(x.shape[0] * x.shape[1]),))
+        shapes.append((x.shape[0] * x.shape[1] * kernels_of(*stack).workspace_width,))
     return [x.new_empty(shape) for shape in shapes]
 
 
@@ -76,8 +76,8 @@ def _backward(
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """The wanted gradients, from those of y and the final states."""
-    call, dense = _call(mode, tensors)
-    results = call.kernels.backward(call, dense, workspace, densely(grads), tuple(wanted))
+    batch, dense, _ = _checked(mode, tensors)
+    results = batch.backward(dense, workspace, densely(grads), tuple(wanted))
     if results is None:
         raise InvalidArguments("expected the workspace and the gradients of this layer's results")
     return [result.contiguous() for result in results if result is not None]
@@ -94,11 +94,12 @@ def _backward_shapes(
     return [t.new_empty(t.shape) for t, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
 
 
-def _call(mode: str, tensors: Sequence[Tensor]) -> tuple[Call, list[Any]]:
-    dense = densely(tensors)
-    if (call := kernels_of(*Stack.of_layer(mode, tensors)).call(dense)) is None:
+def _checked(mode: str, tensors: Sequence[Tensor]) -> tuple[Batch, list[Any], list[int]]:
+    dense: list[Any] = densely(tensors)
+    batch = kernels_of(*Stack.of_layer(mode, tensors)).batch(dense[0])
+    if batch is None or (addresses := batch.addresses(dense)) is None:
         raise InvalidArguments("tensors: expected those of one layer, in float32 and not empty")
-    return call, dense
+    return batch, dense, addresses
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pydnn.torch import context, equations
 from pydnn.torch.batches import Packing
-from pydnn.torch.kernels import Call, Kernels, Tensors, is_dense, kernels_of
+from pydnn.torch.kernels import Batch, Kernels, Tensors, is_dense, kernels_of
 from pydnn.torch.stack import Stack
 
 
@@ -21,14 +21,15 @@ def run(stack: Stack, packing: Packing | None, tensors: Tensors) -> Sequence[Ten
 def run_if_plain(
     kernels: Kernels, tensors: Sequence[Any], packing: Packing | None = None
 ) -> Sequence[Tensor]:
-    """The results, with gradients if any tensor wants them. Nothing if `Kernels.call` refuses."""
-    if (call := kernels.call(tensors, packing)) is None:
+    """The results, with gradients if any tensor wants them. Nothing if one is not plain."""
+    batch = kernels.batch(tensors[0], packing)
+    if batch is None or (addresses := batch.addresses(tensors)) is None:
         return ()
     if torch.is_grad_enabled():
         for tensor in reversed(tensors):
             if tensor is not None and tensor.requires_grad:
-                return _apply(call, *tensors)  # type: ignore[no-any-return]
-    return kernels.forward(call, tensors[0], False)
+                return _apply(batch, addresses, *tensors)  # type: ignore[no-any-return]
+    return batch.forward(tensors[0], addresses, False)
 
 
 def densely(tensors: Tensors) -> list[Tensor | None]:
@@ -41,25 +42,24 @@ def densely(tensors: Tensors) -> list[Tensor | None]:
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        *results, workspace = call.kernels.forward(call, tensors[0], True)
-        ctx.call = call
+    def forward(ctx: Any, batch: Batch, addresses: list[int], *tensors: Any) -> tuple[Tensor, ...]:
+        *results, workspace = batch.forward(tensors[0], addresses, True)
+        ctx.batch = batch
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(workspace, *tensors)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (workspace, *tensors), call, wanted = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[1:]
-        kernels, results = call.kernels, None
+        workspace, *tensors = ctx.saved_tensors
+        batch, wanted, results = ctx.batch, ctx.needs_input_grad[2:], None
         if not torch.is_grad_enabled() and context.is_eager():
-            results = kernels.backward(call, tensors, workspace, grads, wanted)
+            results = batch.backward(tensors, workspace, grads, wanted)
             if not results and all(grad is None or context.has_memory(grad) for grad in grads):
-                results = kernels.backward(call, tensors, workspace, densely(grads), wanted)
-        results = results or equations.differentiate(
-            kernels.stack, call.packing, tensors, grads, wanted
-        )
-        return None, *results
+                results = batch.backward(tensors, workspace, densely(grads), wanted)
+        if not results:
+            results = equations.differentiate(batch.stack, batch.packing, tensors, grads, wanted)
+        return None, None, *results
 
 
 # `Function.apply` would only see to `torch.func`, which never comes this way.

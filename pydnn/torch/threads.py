@@ -12,14 +12,14 @@ from pydnn.codegen.runtime.threads import offered
 Result = TypeVar("Result")
 
 try:
-    _OPENMP: OpenMp | None = OpenMp(ctypes.CDLL(torch._C.__file__))
+    OPENMP: OpenMp | None = OpenMp(ctypes.CDLL(torch._C.__file__))
 except AttributeError:  # a build with threads of another kind
-    _OPENMP = None
+    OPENMP = None
 
 
 def on_torch_threads(function: Callable[..., Result], *args: object) -> Result:
     """`function(*args)`. A context manager would cost a single step a tenth of its time."""
-    count, runtime = offered.set(torch.get_num_threads()), lender.set(_OPENMP)
+    count, runtime = offered.set(torch.get_num_threads()), lender.set(OPENMP)
     try:
         return function(*args)
     finally:

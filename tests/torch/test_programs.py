@@ -87,7 +87,7 @@ def test_new_lengths_need_few_plans():
     kernels.kernels_of.cache_clear()
     for T, N in itertools.product(range(17, 60), (5, 8)):
         module(torch.randn(T, N, 5))[0].sum().backward()
-    assert len(kernels.kernels_of("lbr_gru", 5, 19, True, 0, 1, False, False)._plans) <= 8
+    assert len(kernels.kernels_of("lbr_gru", 5, 19, True, 0, 1, False, False).plans) <= 8
 
 
 PEAK = """

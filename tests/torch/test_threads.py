@@ -30,7 +30,7 @@ def test_the_threads_are_pytorchs_and_as_many():
 from pydnn.codegen.runtime import Program
 
 used, launch = [], Program.launch
-Program.launch = lambda self, words: (used.append(self.threads), launch(self, words))
+Program.launch = lambda self, *args: (used.append(self.threads), launch(self, *args))
 
 def most_threads():
     used.clear()

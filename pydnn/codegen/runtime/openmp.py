@@ -20,12 +20,11 @@ class OpenMp:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._fork = address_of_c_function(library.GOMP_parallel)
         self._thread_number = address_of_c_function(library.omp_get_thread_num)
-        self._max_threads, self._process = library.omp_get_max_threads, os.getpid()
+        self.can_lend = True
+        """Until a fork, after which GNU's runtime would wait for threads that are gone."""
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "can_lend", False))
         self._own = threading.local()  # OpenMP gives each calling thread a team of its own
-
-    def can_lend(self, threads: int) -> bool:
-        """After a fork, GNU's runtime would wait for threads that are gone."""
-        return threads <= self._max_threads() and os.getpid() == self._process
 
     def team(self, threads: int) -> int:
         """The address of a team of exactly so many of its threads."""

@@ -27,11 +27,11 @@ from pydnn.codegen.runtime import scratch
 from pydnn.codegen.runtime.encoding import Encoder
 from pydnn.codegen.runtime.formulas import Formulas
 from pydnn.codegen.runtime.layout import FIRST_TENSOR, SCRATCH, VARYING_SCRATCH, Header, Launch
-from pydnn.codegen.runtime.openmp import lender
+from pydnn.codegen.runtime.openmp import OpenMp, lender
 from pydnn.codegen.runtime.planning import Planning
 from pydnn.codegen.runtime.program import Node
 from pydnn.codegen.runtime.team import team
-from pydnn.codegen.runtime.threads import BRIEF_CYCLES, allowed_threads
+from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.arithmetic import round_up
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
@@ -99,8 +99,8 @@ class Program:
 
     def __init__(self, plan: Plan, words: Array) -> None:
         self.plan, self.result, self._words, self._team = plan, plan.result, words, team()
-        self._end, self.threads, cycles, _, _, scratch_at, _, self._size = _HEADER(words.data)
-        self.scratch_size, self._is_brief = self._size - scratch_at, cycles < BRIEF_CYCLES
+        self._end, self.threads, _, _, _, scratch_at, _, self._size = _HEADER(words.data)
+        self.scratch_size = self._size - scratch_at
         fixed = address_of(words), plan.table_address, self._team.address, 0
         self.pack: Callable[..., bytes] = functools.partial(plan.pack, *fixed)
         """From the address of each argument to what `launch` takes, any number of times."""
@@ -114,10 +114,10 @@ class Program:
     def run(self, *addresses: int) -> None:
         self.launch(self.pack(*addresses))
 
-    def launch(self, launch: bytes) -> None:
+    def launch(self, launch: bytes, openmp: OpenMp | None = None) -> None:
         """Run, with the GIL released. It may raise `KernelFailure`, or what a `NumpyStep` does."""
         if (threads := self.threads) > 1:
-            if not self._is_brief and (openmp := lender.get()) and openmp.can_lend(threads):
+            if (openmp := openmp or lender.get()) and openmp.can_lend:
                 launch = _with_word(launch, Launch.TEAM, openmp.team(threads))
             elif threads > self._team.size:
                 self._team.grow(threads)

@@ -143,7 +143,8 @@ def gather(
         (team + TeamField.STREAK).release(streak.value)
         # Waking a worker takes longer than a brief call does. It pays only if more will follow.
         with when(is_brief & (streak.value < _DOUBLINGS)):
-            has_team.value = ~last.acquire().equals(State.ASLEEP)
+            is_own = team[TeamField.FORK].equals(0)  # nobody knows whether borrowed ones sleep
+            has_team.value = is_own & ~last.acquire().equals(State.ASLEEP)
     with when(has_team.value):
         has_team.value = (team + TeamField.BUSY).replace(0, 1)
     with cases() as case:
