@@ -64,9 +64,9 @@ def ctc(convert: Convert, scale: float) -> float:
     for _ in range(round(150 * scale)):
         frames, texts = zip(*(utterance(sounds) for _ in range(BATCH)), strict=True)
         scores = model(pack_sequence(list(frames), enforce_sorted=False))
-        lengths = (torch.tensor([len(x) for x in items]) for items in (frames, texts))
+        steps, symbols = (torch.tensor([len(x) for x in items]) for items in (frames, texts))
         optimizer.zero_grad()
-        torch.autograd.backward(nn.functional.ctc_loss(scores, torch.cat(texts), *lengths))
+        torch.autograd.backward(nn.functional.ctc_loss(scores, torch.cat(texts), steps, symbols))
         optimizer.step()
     right = []
     with torch.no_grad():
@@ -83,7 +83,7 @@ def ppo(convert: Convert, scale: float) -> float:
     agent = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", seed=0)
     convert(agent.policy)
     agent.learn(round(2048 * scale))
-    return float(statistics.mean(episode["l"] for episode in agent.ep_info_buffer))
+    return float(statistics.mean(episode["l"] for episode in agent.ep_info_buffer or ()))
 
 
 PROGRAMS: dict[str, Program] = {"ctc": ctc, "ppo": ppo}

@@ -19,12 +19,19 @@ Way: TypeAlias = Callable[[Stack, Packing | None, Tensors], Sequence[Tensor]]
 
 def by_kernels(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any, ...]:
     """What `forward` returns, or nothing if this is a call for the parent's."""
-    is_usual = context.is_eager() and not context.is_any_autocast_on()
-    if is_usual and (results := _usual_call(module, mode, input, hx)):
-        return results
-    if (call := as_leaf(module, input, hx)) is not None:
-        return call[0], call[1]
-    return run(module, mode, input, hx, has_parent=True)
+    if torch.compiler.is_compiling():
+        return run(module, mode, input, hx, has_parent=True)
+    # Having given up on a recurrent module, `torch.compile` would try each function that it calls.
+    compiler = context.set_frame_hook(None)
+    try:
+        is_usual = context.is_eager() and not context.is_any_autocast_on()
+        if is_usual and (results := _usual_call(module, mode, input, hx)):
+            return results
+        if (call := as_leaf(module, input, hx)) is not None:
+            return call[0], call[1]
+        return run(module, mode, input, hx, has_parent=True)
+    finally:
+        context.set_frame_hook(compiler)
 
 
 def _usual_call(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any, ...]:
@@ -60,7 +67,7 @@ def _fields(m: nn.RNNBase, mode: str) -> tuple[str, int, int, bool, int, int, bo
 
 def parameters_of(module: nn.Module, kernels: Kernels) -> Sequence[Tensor]:
     try:
-        return kernels.parameters_in(module._parameters)  # type: ignore[no-any-return]
+        return kernels.parameters_in(module._parameters)
     except KeyError:  # pruning or a parametrization supplies one
         return [getattr(module, name) for name in kernels.stack.parameter_shapes()]
 
@@ -81,6 +88,8 @@ def run(
     attention: Any = None,
     has_parent: bool = False,
 ) -> tuple[Any, ...]:
+    if isinstance(input, PackedSequence) and torch.compiler.is_dynamo_compiling():
+        return _run_uncompiled(module, mode, input, hx, attention, has_parent)
     hx = _listed(hx, MODES[mode].states)
     stack = Stack(*_fields(module, mode))
     shapes = stack.parameter_shapes()
@@ -120,6 +129,9 @@ def run(
         y, *states = way(stack, batch.packing, tensors)
     states = [batch.state_out(state.to(dtype)) for state in states]
     return batch.from_steps(y.to(dtype)), tuple(states) if len(states) > 1 else states[0]
+
+
+_run_uncompiled = context.uncompiled(run)
 
 
 def _layer_by_layer(

@@ -6,6 +6,7 @@ no public way to ask about most of those, so the private calls are gathered here
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -15,6 +16,8 @@ PLAIN_CLASSES = (Tensor, nn.Parameter)
 
 _C = torch._C
 is_any_autocast_on = _C._is_any_autocast_enabled
+set_frame_hook = _C._dynamo.eval_frame.set_eval_frame
+uncompiled = _disable_dynamo  # unlike `torch.compiler.disable`, it imports nothing yet
 
 
 def is_eager() -> bool:

@@ -63,7 +63,8 @@ def revert(model: Model) -> Model:
 def _instances(model: nn.Module, classes: tuple[type, ...]) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         raise InvalidArguments(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    return {name or "model": m for name, m in model.named_modules() if isinstance(m, classes)}
+    modules: dict[str, nn.Module] = dict(model.named_modules())
+    return {name or "model": m for name, m in modules.items() if issubclass(type(m), classes)}
 
 
 def _change_class(module: nn.Module, replacements: Mapping[type, type]) -> bool:

@@ -73,7 +73,7 @@ def differentiate(
         torch.autograd.grad(
             [output for output, _ in pairs],
             [tensor for tensor, is_wanted in zip(aliases, wanted, strict=True) if is_wanted],
-            [grad for _, grad in pairs],  # type: ignore[misc]
+            [grad for _, grad in pairs],
             create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )

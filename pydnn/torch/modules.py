@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
-from torch._jit_internal import _overload_method
+from torch._jit_internal import _overload_method, is_scripting
 from torch.nn.utils.rnn import PackedSequence
 
 from pydnn.core.values import flag, unknown
@@ -32,7 +32,7 @@ class RNN(Scriptable, nn.RNN):
     ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return by_kernels(self, _ACTIVATIONS[self.mode], input, hx) or super().forward(
                 input, hx
             )
@@ -57,7 +57,7 @@ class GRU(Scriptable, nn.GRU):
     ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return by_kernels(self, "lbr_gru", input, hx) or super().forward(input, hx)
         if isinstance(input, PackedSequence):
             packed, states = self._scripted_packed(input, [] if hx is None else [hx])
@@ -82,7 +82,7 @@ class LSTM(Scriptable, nn.LSTM):
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             return by_kernels(self, "lstm", input, hx) or super().forward(input, hx)
         if isinstance(input, PackedSequence):
             packed, states = self._scripted_packed(input, [] if hx is None else list(hx))

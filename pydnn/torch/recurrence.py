@@ -28,7 +28,7 @@ def run_if_plain(
     if torch.is_grad_enabled():
         for tensor in reversed(tensors):
             if tensor is not None and tensor.requires_grad:
-                return _apply(batch, addresses, *tensors)  # type: ignore[no-any-return]
+                return _apply(batch, addresses, *tensors)
     return batch.forward(tensors[0], addresses, False)
 
 
@@ -63,4 +63,4 @@ class _Recurrence(torch.autograd.Function):
 
 
 # `Function.apply` would only see to `torch.func`, which never comes this way.
-_apply: Any = super(torch.autograd.Function, _Recurrence).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Recurrence).apply

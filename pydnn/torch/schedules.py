@@ -70,7 +70,7 @@ def _step(layer: Stack) -> Step:
     attention = parameter("attention", (ROWS, 1)) if mode.has_attention else None
     widths = zip(STATES, layer.state_widths, strict=False)
     h, *c = (parameter(name, (ROWS, width)) for name, width in widths)
-    new = _cell(layer.mode)(_by_gate(layer, weights), inputs[0], h, *c, attention=attention)
+    new = _cell(layer.mode)(_by_gate(layer, weights), inputs[0], h, c[0] if c else None, attention)
     inputs += [attention] if attention is not None else []
     states = (new.h,) if new.c is None else (new.h, new.c)
     outputs = () if layer.is_cell else (new.h,)

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-_Module = nn.RNNBase if TYPE_CHECKING else object
+if TYPE_CHECKING:
+    _Module = nn.RNNBase
+else:
+    _Module = object
 
 
 def builtin_layers(

@@ -82,6 +82,12 @@ def test_a_large_packed_batch():
     assert_agree(got, want)
 
 
+def test_a_compiled_model_runs_packed_input_on_kernels():
+    (ours, theirs), x = twins("GRU", 5, 19), pack_sequence([torch.randn(3, 5), torch.randn(2, 5)])
+    compiled = torch.compile(lambda x: ours(x)[0].data.sin(), backend="eager")
+    assert_agree(compiled(x), theirs(x)[0].data.sin())
+
+
 def test_new_lengths_need_few_plans():
     module = pydnn.torch.GRU(5, 19)
     kernels.kernels_of.cache_clear()

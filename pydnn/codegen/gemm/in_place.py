@@ -78,7 +78,7 @@ class InPlace(NamedTuple):
             own = start + gate * source.gate_stride + unit * source.unit_stride
             row[:], row[panels.columns()] = own[-1, -1], own
         by_panel = offsets.reshape(-1, count, width).swapaxes(0, 1).reshape(count, -1)
-        return np.pad(by_panel, ((0, 0), (0, 1)), constant_values=first.depth_stride)
+        return np.pad(by_panel, ((0, 0), (0, 1)), constant_values=int(first.depth_stride))
 
     def product(self, table: Address, offsets: Address) -> Product:
         panels = self.panels

@@ -230,7 +230,8 @@ class Memory:
     def _callers(self, x: Node) -> Place:
         tensor, rows = self.weights.tensor(x), self.rows
         stride, pitch, *strides = (0, *tensor.strides)[-x.ndim - 1 :]
-        address, length_stride = tensor.address, 0
+        address = tensor.address
+        length_stride: Dim = 0
         is_reversed = self.scan.reverse and name_of(x) not in self.scan.by_step
         if name_of(x) in self.scan.packed:
             view = View(address, 0, -1 if is_reversed else 1, -1, pitch, int(is_reversed))
