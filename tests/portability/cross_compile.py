@@ -15,7 +15,10 @@ import llvmlite.binding as llvm
 import benchdnn
 from benchdnn.cli import main as run_benchdnn
 from pydnn.codegen.compile import compiler
+from pydnn.codegen.gemm import in_place, raw_product
+from pydnn.codegen.isa import current_isa
 from pydnn.codegen.runtime.peak import multiply_add_peak
+from pydnn.graph.lower.profiling import _add_elapsed
 from tests.support.targets import ISAS
 
 TARGETS = ("neon", "sse2")
@@ -34,11 +37,12 @@ def outside_symbols(code):
     """The names that a 64-bit ELF object uses and does not define."""
     sections = llvm.ObjectFileRef.from_data(code).sections()
     data = {section.name(): section.data() for section in sections}
-    return [
+    names = [
         data[b".strtab"][name:].partition(b"\0")[0].decode()
         for name, _, _, section, _, _ in _ELF_SYMBOL.iter_unpack(data[b".symtab"])
         if name and not section
     ]
+    return [name for name in names if name != "_GLOBAL_OFFSET_TABLE_"]  # the linker makes that
 
 
 def run_every_primitive():
@@ -49,6 +53,9 @@ def run_every_primitive():
             status = run_benchdnn(["--mode=R", *words])
         assert status == 0 and " skipped:0 " in output.getvalue(), output.getvalue()
     multiply_add_peak(threads=2)
+    # Only PyTorch's modules and profiles reach these, and nothing specializes them.
+    for family in in_place._dot_products, in_place._strided_tiles, raw_product, _add_elapsed:
+        family(current_isa())
 
 
 def kernels_made_by(action):

@@ -15,8 +15,8 @@ from tests.support.targets import ISAS
 
 ROOT = Path(__file__).parents[2]
 
-# Every Python process or linker has these, unlike the functions of libm or of a compiler.
-ALWAYS_PRESENT = {"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_"}
+# Every Python process has these. It need not have libm's functions or a compiler's helpers.
+ALWAYS_PRESENT = {"memcpy", "memmove", "memset"}
 
 
 def decorated_functions():
