@@ -88,12 +88,16 @@ class _Gemm:
         vectors = example(self.rows * self.groups * ceil_div(self.columns, self._lanes))
         self._per_vector = round(cycles(nest, context.isa) / max(1, vectors))
 
+    def arithmetic(self, rows: Dim, columns: Dim, groups: Dim) -> Dim:
+        """In cycles, of two multiply-adds each."""
+        vectors = groups * rows * ceil_div(columns, self._lanes)
+        return vectors * (self.depth + 2 * self._per_vector) // 2
+
     def cycles(self, rows: Dim, columns: Dim, groups: Dim) -> Dim:
-        """Two multiply-adds a cycle, and the traffic of both operands."""
-        vectors = ceil_div(columns, self._lanes)
-        traffic = vectors * self._lanes * self.depth * self.weight_size + rows * self.row_bytes
-        work = rows * vectors * (self.depth + 2 * self._per_vector) // 2
-        return groups * (work + traffic // BYTES_PER_CYCLE)
+        """With the traffic of both operands."""
+        weights = round_up(columns, self._lanes) * self.depth * self.weight_size
+        traffic = groups * (weights + rows * self.row_bytes)
+        return self.arithmetic(rows, columns, groups) + traffic // BYTES_PER_CYCLE
 
     def grid(self, threads: int) -> tuple[int, int]:
         """Into how many parts to cut the rows, and the groups or the columns, so that the largest
@@ -114,8 +118,10 @@ class _Gemm:
 
 
 def product_cycles(nest: Nest, context: Context) -> Dim:
+    """Without the time that weights take to arrive. A thread that has slept has none of them in its
+    cache, so that is no reason to wake it."""
     gemm = _Gemm(nest, context)
-    return gemm.cycles(gemm.rows, gemm.columns, gemm.groups)
+    return gemm.arithmetic(gemm.rows, gemm.columns, gemm.groups)
 
 
 def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]:
