@@ -9,7 +9,7 @@ from typing import Any
 
 from pydnn.codegen.compile import Call
 from pydnn.core.arithmetic import Interval, ceil_div, divide
-from pydnn.core.sizes import Dim, example
+from pydnn.core.sizes import Dim, Size, example
 from pydnn.graph.lower import nest_kernel
 from pydnn.graph.lower.borders import regions
 from pydnn.graph.lower.buffers import COUNTING, Locate, View
@@ -25,7 +25,7 @@ BYTES_PER_CYCLE = 16
 
 
 def nest_cycles(nest: Nest, context: Context) -> Dim:
-    """As a size, so that the choice of threads leaves a guard."""
+    """In proportion to the example's."""
     total, sizes = nest.size(range(len(nest.sizes))), [*map(example, nest.sizes)]
     traffic = 0
     for view in nest.views:
@@ -119,7 +119,7 @@ def _call(
     code, reduced = Code.of(nest.statements), nest.axes(Role.REDUCED)
     terms = nest.size(reduced) // (chosen.lanes * chosen.vectors if lane_axis in reduced else 1)
     is_sum = bool(reduced) and (nest.body[-1].op, nest.body[-1].dtype) == ("sum", F32)
-    is_long = is_sum and terms > RUN
+    is_long = is_sum and (isinstance(terms, Size) or terms > RUN)
     fixed = [] if is_long or lane_axis in reduced else _unrolled(nest, reduced)
     width = nest.sizes[lane_axis]
     vectors = chosen.vectors

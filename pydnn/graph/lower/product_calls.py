@@ -129,7 +129,7 @@ def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Cal
     total = gemm.cycles(gemm.rows, gemm.columns, gemm.groups)
     if context.outgrows_cache:
         total += gemm.groups * gemm.columns * gemm.depth * gemm.weight_size // _SPILLED_PER_CYCLE
-    row_parts, other_parts = gemm.grid(useful_threads(total, context.planning.threads))
+    row_parts, other_parts = gemm.grid(useful_threads(example(total), context.planning.threads))
     if gemm.group_axes:
         axis, whole = gemm.group_axes[0], Interval(0, gemm.columns)
         cuts = divide(nest.sizes[axis], other_parts)

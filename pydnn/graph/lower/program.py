@@ -11,6 +11,7 @@ from pydnn.codegen import runtime
 from pydnn.codegen.dsl import Address
 from pydnn.codegen.isa import l2_bytes
 from pydnn.codegen.runtime import (
+    BRIEF_CYCLES,
     Branch,
     NumpyStep,
     Planning,
@@ -24,7 +25,7 @@ from pydnn.codegen.runtime import (
 )
 from pydnn.core.arithmetic import Interval, ceil_div, divide
 from pydnn.core.dtypes import Array
-from pydnn.core.sizes import Dim, Size, symbol, symbols_in
+from pydnn.core.sizes import Dim, Size, example, symbol, symbols_in
 from pydnn.graph.evaluation import value_of
 from pydnn.graph.graph import Graph, replaced
 from pydnn.graph.lower import scans
@@ -39,6 +40,8 @@ from pydnn.graph.lower.selection import selected
 from pydnn.graph.lower.steps import Chain, Group, Nest, Opaque, Step
 from pydnn.graph.node import Node, Type, parameter
 from pydnn.graph.passes import prepared
+
+_REACH = 16  # a plan serves calls with up to so many times more work, or less
 
 
 class Stage(NamedTuple):
@@ -86,7 +89,16 @@ def stages(steps: Sequence[Step], context: Context) -> list[Stage]:
         last = stage.step.nests[-1] if isinstance(stage.step, Chain) else stage.step
         return stage._replace(nodes=[*stage.nodes, *context.timing(last)])
 
-    return [timed(_stage(step, context, locate)) for step in steps]
+    parts = [timed(_stage(step, context, locate)) for step in steps]
+    _hold_near_example(sum(part.cycles for part in parts))
+    return parts
+
+
+def _hold_near_example(cycles: Dim) -> None:
+    """Threads and blocks were chosen for the example. A guard for each choice would cut the sizes
+    into many classes, so these two stand for all."""
+    usual = example(cycles)
+    bool(usual // _REACH <= cycles <= max(usual * _REACH, BRIEF_CYCLES))
 
 
 def _stage(step: Step, context: Context, locate: Locate) -> Stage:
@@ -96,7 +108,7 @@ def _stage(step: Step, context: Context, locate: Locate) -> Stage:
     cycles = sum((product_cycles if x.is_product else nest_cycles)(x, context) for x in nests)
     if isinstance(step, Nest) and step.is_product:
         return Stage(step, parallel(product_tasks(step, context, locate)), cycles)
-    threads = useful_threads(cycles, context.planning.threads)
+    threads = useful_threads(example(cycles), context.planning.threads)
     if isinstance(step, Chain):
         first, *rest = divide(step.rows, threads, step.grain)
         untimed = dataclasses.replace(context, stopwatch=None)
