@@ -40,7 +40,8 @@ class Pass:
             add("lengths", "lengths", bounds=(0, T), neutral=T)
         for name in cell.results:
             state = () if name in cell.outputs else (name.removeprefix("dst_"),)
-            add(name, name, is_output=is_forward, in_place_of=state)
+            # The backward pass takes these, so that it can be given all, and does not read them.
+            add(name, name, is_output=is_forward, is_optional=not is_forward, in_place_of=state)
         if not is_forward:
             for name in cell.results:
                 add(f"diff_{name}", name, is_optional=True)

@@ -78,7 +78,7 @@ class _RefExecutor(Executor):
         diffs = {name: np.zeros(tensors[name].shape) for name in names}
         for name in map(name_of, step.states):
             diffs[name] = tensors[f"diff_dst_{name}"].copy()
-        results = {name: np.empty_like(tensors[name]) for name in cell.results}
+        results = {name: np.empty(tensors[name].shape, cell.dtype.numpy) for name in cell.results}
         for t, running, arguments in reversed([*self._steps(tensors, results)]):
             seeds = [diffs[name_of(x)][running] for x in step.states]
             seeds += [tensors[f"diff_{name}"][t, running] for name in cell.outputs]

@@ -1,18 +1,23 @@
 """Each pass of the recurrent engine: what it changes, and that the results stay."""
 
 import functools
+from collections import Counter
 
+import numpy as np
 import pytest
 
+import pydnn.graph as G
 from pydnn.codegen.dsl import F32_FORMAT
+from pydnn.graph.graph import in_order
 from pydnn.graph.recurrence import Recurrence, differentiated, schedule
 from pydnn.graph.recurrence.algebra import regrouped, with_copies, with_scalars_inline
-from pydnn.graph.recurrence.equations import name_of
+from pydnn.graph.recurrence.equations import base_of, has_rows, name_of
 from pydnn.graph.recurrence.pieces import in_pieces
+from pydnn.graph.recurrence.stages import products_of
 from pydnn.testing.scan_data import draw, draw_seeds
 from tests.support.random_steps import random_desc
 from tests.support.recurrences import Machine
-from tests.support.scans import assert_close, both_passes
+from tests.support.scans import assert_close, both_passes, desc_of
 from tests.support.zoo import NAMES, zoo_desc
 
 PASSES = [
@@ -79,3 +84,90 @@ def test_schedules_of_both_passes(name):
 @pytest.mark.parametrize("seed", range(10, 18))
 def test_schedules_of_random_steps(seed):
     check_schedules(random_desc(seed, 4, T=2, MB=2, reverse=False, with_lengths=False))
+
+
+def simple(step, **weights):
+    return desc_of(step, {"x": (4,)}, {"h": (4,)}, weights)
+
+
+def operations(recurrence):
+    return Counter(x.op for x in in_order(recurrence.values) if has_rows(x))
+
+
+def gated(x, h, W):
+    u, o = np.split(np.concatenate([x, h], 1) @ W, 2, 1)
+    return {"h": h + np.tanh(u) * o}
+
+
+def test_pieces_leave_no_slices_or_joins():
+    before = forward_of(simple(gated, W=(8, 8)))
+    counts = [
+        [operations(r)[op] for op in ("concat", "slice", "matmul")]
+        for r in (before, in_pieces(before))
+    ]
+    assert counts == [[1, 2, 1], [0, 0, 4]]
+
+
+def test_pruning_drops_a_state_that_nothing_reads():
+    step = zoo_desc("stacked").cell.step
+    kept, dropped = (
+        Recurrence.of(step, names, [None]) for names in (["y", None, None], [None, None, "x2"])
+    )
+    assert [len(each.pruned().carries) for each in (kept, dropped)] == [1, 0]
+
+
+def test_regrouping_joins_products_and_reductions():
+    def step(x, h, W):
+        a, b = np.tanh(h), np.sin(h)
+        return {"h": a @ W[:4] + x + b @ W[4:]}
+
+    def two_sums(x, h):
+        return {"h": h * (x.sum(1, keepdims=True) + np.sin(x).sum(1, keepdims=True))}
+
+    before = forward_of(simple(step, W=(8, 4)))
+    assert (operations(before)["matmul"], operations(regrouped(before))["products"]) == (2, 1)
+    before = forward_of(simple(two_sums))
+    assert (operations(before)["sum"], operations(regrouped(before))["sum"]) == (2, 1)
+
+
+def test_a_division_by_a_rows_scalar_becomes_a_multiplication():
+    before = forward_of(simple(lambda x, h: {"h": h / np.sqrt(x.sum(1, keepdims=True))}))
+    after = with_scalars_inline(before)
+    assert [each.carries[0].next.op for each in (before, after)] == ["divide", "multiply"]
+
+
+def test_only_the_callers_tensors_are_copied_for_a_product():
+    before = regrouped(in_pieces(forward_of(simple(gated, W=(8, 8)))))
+    copies = [x for x in in_order(PASSES[-1](before).values) if x.op == "operand"]
+    assert not operations(before)["operand"] and [name_of(x.inputs[0]) for x in copies] == ["x"]
+
+
+def weights_in(stages):
+    products = (product for stage in stages for product in products_of(stage))
+    return {name_of(base_of(product.gates[0].inputs[-1])) for product in products}
+
+
+def test_a_step_does_only_what_the_next_waits_for():
+    def step(x, h, W, U, V, decay):
+        h = np.tanh(x @ W + h @ U) * np.exp(decay)
+        return {"h": h, "y": h @ V}
+
+    phases = schedule(forward_of(simple(step, W=(4, 4), U=(4, 4), V=(4, 2), decay=(4,))))
+    assert [*map(weights_in, (phases.ahead, phases.step, phases.behind))] == [{"W"}, {"U"}, {"V"}]
+    assert [store.value.op for stage in phases.once for store in stage.stores] == ["exp"]
+
+
+def test_a_users_gru_is_one_stage_with_three_gates():
+    [stage] = schedule(forward_of(zoo_desc("gru"))).step
+    assert [len(product.gates) for product in stage.products] == [3]
+
+
+def test_gates_are_saved_and_matrices_get_their_gradients_outside_the_steps():
+    _, backward, saved = passes_of(simple(gated, W=(8, 8)))
+    assert [x.shape for x in saved] == [(G.ROWS, 4)] * 3
+    assert len(schedule(backward).outers) == 4
+
+
+def test_a_gradient_that_is_not_wanted_costs_nothing():
+    phases = schedule(passes_of(zoo_desc("gru"), ["b"]).backward)
+    assert not phases.outers and weights_in(phases.stages) == {"U"}

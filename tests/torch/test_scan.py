@@ -198,7 +198,7 @@ def test_without_gradients():
 
 def test_backward_twice_and_after_other_calls():
     model, xs = Normed(), drawn(T, N, H, dtype=torch.float32)
-    ys = model(xs)
+    ys = model(xs).add_(1)
     model(2 * xs)
     for _ in range(2):
         got = torch.autograd.grad(ys[1:].sum(), xs, retain_graph=True)
@@ -236,7 +236,9 @@ def test_under_transforms_and_compilers():
 
 def test_a_scan_inside_a_step():
     def step(h, x):
-        return pydnn.torch.scan(lambda h, _: ((h + x).tanh(), None), h, torch.ones(2))[0], h
+        return pydnn.torch.scan(lambda h, _: ((h + x).tanh(), None), h, torch.ones(2).double())[
+            0
+        ], h
 
     assert_as_loop(step, drawn(N, H), drawn(T, N, H))
 

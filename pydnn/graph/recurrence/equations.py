@@ -100,7 +100,7 @@ WRITES = ("writes", "before", "after", "totals", "closing")
 
 
 def name_of(x: Node) -> str:
-    return x.attrs["name"]  # type: ignore[no-any-return]
+    return x.attrs["name"]
 
 
 def like(x: Node, name: str) -> Node:

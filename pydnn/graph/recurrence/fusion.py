@@ -202,8 +202,8 @@ def _groups(nodes: Sequence[Node]) -> list[Product]:
     """One call packs and multiplies all gates of a group, which must therefore be evenly spaced."""
     kin = defaultdict[Hashable, list[tuple[list[int], Node]]](list)
     for x in nodes:
-        bases, offsets, strides = zip(*map(dense_view, matrices_of(x)), strict=True)
-        kin[lefts_of(x), x.shape, bases, strides].append(([*offsets], x))
+        bases, starts, strides = zip(*map(dense_view, matrices_of(x)), strict=True)
+        kin[lefts_of(x), x.shape, bases, strides].append(([*starts], x))
     groups = list[Product]()
     for members in kin.values():
         runs: list[list[tuple[list[int], Node]]] = [[]]

@@ -19,7 +19,7 @@ def _rounded(x: Array, *quantization: Array, dtype: DataType) -> Array:
     if dtype.is_float:
         return x.astype(dtype.numpy)
     (scale, shift, step), limits = quantization, np.iinfo(dtype.numpy)
-    return (np.clip(np.rint(x * scale + shift), limits.min, limits.max) - shift) * step  # type: ignore[no-any-return]
+    return (np.clip(np.rint(x * scale + shift), limits.min, limits.max) - shift) * step
 
 
 def _emit_rounded(x: Value, *quantization: Value, dtype: DataType) -> Value:

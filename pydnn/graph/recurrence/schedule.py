@@ -104,7 +104,8 @@ def schedule(recurrence: Recurrence, numerics: Numerics | None = None) -> Schedu
     ahead, step, behind = _around_steps(nexts, others, recurrence.states, buffers)
 
     own = {x for x in buffers if buffers[x].lifetime == "total"}
-    targets = (*(outer.to for outer in outers), *(w.to for w in (*flushes, *recurrence.closing)))
+    targets = [to for to, *_ in outers] + [to for to, *_ in flushes]
+    targets += (to for to, _ in recurrence.closing)
     return Schedule(
         once,
         fused(begin, buffers, "step").stages,

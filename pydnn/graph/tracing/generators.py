@@ -12,6 +12,7 @@ import numpy as np
 
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _HEADER = object.__basicsize__
+_TWISTER_SIZE = random.Random.__mro__[1].__basicsize__
 _MOST_STATES = 32
 
 _states: dict[bytes, Any] = {}
@@ -53,7 +54,7 @@ class Mark:
 def _memory_of(generator: Any) -> bytes:
     """With the second of a pair of normal numbers, which both older kinds keep for later."""
     if isinstance(generator, random.Random):
-        size, more = random.Random.__base__.__basicsize__, repr(generator.gauss_next).encode()  # type: ignore[union-attr]
+        size, more = _TWISTER_SIZE, repr(vars(generator).get("gauss_next")).encode()
     elif isinstance(generator, np.random.RandomState):
         size, more = np.random.RandomState.__basicsize__, _memory_of(generator._bit_generator)
     else:

@@ -31,7 +31,7 @@ def run(trace: Trace, lengths: Tensor | None) -> tuple[Tensor, ...]:
         wanted = tuple([n for n, x in named if x.requires_grad and n in trace.differentiable])
     pd, primitive = _forward(cell, len(tensors[0]), trace.rows, wanted)
     if wanted:
-        return _Scan.apply(pd, primitive, lengths, *tensors)
+        return _Scan.apply(pd, primitive, lengths, *tensors)  # type: ignore[no-untyped-call]
     return tuple(_execute(primitive, _arguments(cell, tensors, lengths)).values())
 
 
@@ -74,20 +74,18 @@ class _Scan(torch.autograd.Function):
         results = tuple(_execute(primitive, arrays).values())
         ctx.pd, ctx.lengths = pd, lengths
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(workspace, *tensors, *results)
+        ctx.save_for_backward(workspace, *tensors)
         return results
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        pd, (workspace, *saved) = ctx.pd, ctx.saved_tensors
+        pd, (workspace, *tensors) = ctx.pd, ctx.saved_tensors
         cell = pd.desc.cell
-        tensors, results = saved[: len(cell.parameters)], saved[len(cell.parameters) :]
         given = {name: g for name, g in zip(cell.results, seeds, strict=True) if g is not None}
         if torch.is_grad_enabled() or not is_eager() or not all(map(has_memory, given.values())):
             diffs = _by_operators(pd, tensors, ctx.lengths, given)
         else:
             arrays = _arguments(cell, tensors, ctx.lengths)
-            arrays |= {n: y.numpy(force=True) for n, y in zip(cell.results, results, strict=True)}
             arrays |= {f"diff_{name}": g.numpy(force=True) for name, g in given.items()}
             arrays["workspace"] = aligned(workspace, cell.dtype).numpy()
             diffs = _execute(_backward(pd), arrays)

@@ -61,7 +61,7 @@ class StandIn(Tensor):
         """While a step is traced, its recorder comes first."""
         raise Refusal(LEFT_OVER)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<traced {self.dtype}{list(self.shape)}>"
 
     def __format__(self, _: str) -> str:
