@@ -86,6 +86,7 @@ class Batch:
         self._state, self._tables = stack.state_places.start, packing.tables if packing else (0, 0)
         inputs = [(*axes, stack.channels), (*axes, 1)][: self._state]
         self._shapes = inputs + states + kernels.parameter_shapes
+        self.first_parameter = stack.state_places.stop
         self._programs = dict[Hashable, Program]()
 
     def addresses(self, tensors: Tensors) -> list[int] | None:
@@ -108,18 +109,28 @@ class Batch:
         return results
 
     def backward(
-        self, tensors: Sequence[Any], workspace: Tensor, grads: Tensors, wanted: tuple[bool, ...]
+        self,
+        tensors: Sequence[Any],
+        workspace: Tensor,
+        grads: Tensors,
+        wanted: tuple[bool, ...],
+        totals: Tensors | None = None,
     ) -> list[Tensor | None] | None:
-        """None if something is not plain. Hooks and `.data` can have changed any saved tensor."""
+        """None if something is not plain. Hooks and `.data` can have changed any saved tensor.
+
+        `totals` are added to: what another call gave for the same parameters, wanting the same.
+        """
         order = _order_of(grads[0]) if type(grads[0]) is Tensor else "time_first"
         shapes = [*self._results, (self._sizes[2] * self._kernels.workspace_width,)]
         inputs, seeds = self.addresses(tensors), _addresses([*grads, workspace], shapes, order)
         if inputs is None or seeds is None:
             return None
-        results = [torch.empty_like(x) if w else None for x, w in zip(tensors, wanted, strict=True)]
+        pairs = zip(tensors, wanted[: self.first_parameter] if totals else wanted, strict=False)
+        results = [torch.empty_like(x) if is_wanted else None for x, is_wanted in pairs]
+        results += totals or ()
         outputs = [0 if result is None else result.data_ptr() for result in results]
-        saved = seeds.pop()
-        program = self._program(inputs[self._state] != 0, True, wanted, (*map(bool, seeds),), order)
+        saved, has_states = seeds.pop(), inputs[self._state] != 0
+        program = self._program(has_states, True, wanted, (*map(bool, seeds),), order, bool(totals))
         program.launch(program.pack(*inputs, saved, *self._tables, *seeds, *outputs), OPENMP)
         return results
 

@@ -37,6 +37,8 @@ class Form(NamedTuple):
     seeded: tuple[bool, ...] = ()
     """In the backward pass, whether each result has a gradient."""
     diff_y_order: Order = "time_first"
+    adds: bool = False
+    """Whether the gradients of parameters are added to what is there."""
 
 
 def workspace_starts(stack: Stack) -> list[int]:
@@ -119,7 +121,7 @@ class _Grid:
     def _scan(self, scan: Scan, layer: int, d: int) -> Scan:
         saved = self._saved(layer, d) if self._form.is_training else {}
         scan = scan._replace(tensors={**scan.tensors, **saved}, reverse=d == 1, by_step=[*saved])
-        scan = scan._replace(overwrites_sums=True, reads_in_place=True)
+        scan = scan._replace(overwrites_sums=not self._form.adds, reads_in_place=True)
         if not self._is_packed:
             return scan
         sequences = [n for n in scan.tensors if n.removeprefix("diff_") in ("x", "attention", "y")]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydnn.torch import context, equations
+from pydnn.torch import context, equations, relay
 from pydnn.torch.batches import Packing
 from pydnn.torch.kernels import Batch, Kernels, Tensors, is_dense, kernels_of
 from pydnn.torch.stack import Stack
@@ -45,6 +45,7 @@ class _Recurrence(torch.autograd.Function):
     def forward(ctx: Any, batch: Batch, addresses: list[int], *tensors: Any) -> tuple[Tensor, ...]:
         *results, workspace = batch.forward(tensors[0], addresses, True)
         ctx.batch = batch
+        relay.join(ctx, addresses[-1])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(workspace, *tensors)
         return tuple(results)
@@ -52,13 +53,19 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         workspace, *tensors = ctx.saved_tensors
-        batch, wanted, results = ctx.batch, ctx.needs_input_grad[2:], None
+        batch, wanted, totals = ctx.batch, ctx.needs_input_grad[2:], relay.receive(ctx)
+        first, results = batch.first_parameter, None
         if not torch.is_grad_enabled() and context.is_eager():
-            results = batch.backward(tensors, workspace, grads, wanted)
+            results = batch.backward(tensors, workspace, grads, wanted, totals)
             if not results and all(grad is None or context.has_memory(grad) for grad in grads):
-                results = batch.backward(tensors, workspace, densely(grads), wanted)
+                results = batch.backward(tensors, workspace, densely(grads), wanted, totals)
         if not results:
             results = equations.differentiate(batch.stack, batch.packing, tensors, grads, wanted)
+            for index, total in enumerate(totals or (), first):
+                if total is not None:
+                    results[index] = total if (own := results[index]) is None else own + total
+        elif relay.hand_on(ctx, results[first:]):
+            results[first:] = [None] * (len(results) - first)
         return None, None, *results
 
 
