@@ -131,3 +131,9 @@ def l2_bytes() -> int:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return max(128, int(size.strip().removesuffix("K"))) * 1024
     return 512 * 1024
+
+
+def has_near_l3() -> bool:
+    """Whether a core streams from the third-level cache nearly as fast as from the second. Zen's
+    lies beside a few cores. That of other servers is spread over a mesh, at a third of the rate."""
+    return host_target().cpu.startswith("znver")

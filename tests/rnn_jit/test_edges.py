@@ -95,6 +95,7 @@ def test_every_way_to_share_the_work(cell, is_ragged, monkeypatch):
 @pytest.mark.parametrize("geometry", ["avx512", "avx2", "generic"])
 def test_one_row_whose_input_product_rides(geometry, cell, monkeypatch):
     monkeypatch.setattr("pydnn.core.settings._chosen_threads", 3)
+    monkeypatch.setattr("pydnn.graph.recurrence.partition.has_near_l3", lambda: True)
     booked, has_room = [], Timeline._has_room
     monkeypatch.setattr(Timeline, "_has_room", lambda *a: booked.append(has_room(*a)) or booked[-1])
     with forced(GEOMETRIES[geometry]) as isa:

@@ -174,7 +174,7 @@ def _strided_tiles(name: str, isa: Isa) -> None:
     with function(name, 6) as (rows, vectors, *addresses), cases() as case:
         of = _Operands(lanes, rows, *addresses)
         stride = of.offsets(of.segments, constant(0))[0]
-        for height in (1, 2, 4, tile_rows(isa.geometry)):
+        for height in sorted({1, 2, 4, min(8, most := tile_rows(isa.geometry)), most}):
             with case(rows <= height), loop(0, vectors, PANEL, is_outer=True) as vector:
                 column, stop = vector * lanes, minimum(vector + PANEL, vectors) * lanes
                 last = of.offsets(0, stop - lanes)

@@ -38,7 +38,7 @@ from pydnn.core.arithmetic import ceil_div
 from pydnn.core.memory import CACHE_LINE
 
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each four cycles deep
-_PREFETCH_BYTES = 16384  # far enough ahead for weights in main memory: 5% on large problems
+_PREFETCH_BYTES = 1024  # into the first-level cache. The hardware brings them as far as the second
 
 
 @routine
@@ -138,7 +138,7 @@ class _Sums:
 
     def prefetch(self, k: Value, ahead: int) -> None:
         for line in range(-ahead * self._row_size % CACHE_LINE, self._row_size, CACHE_LINE):
-            (self._panel_row(0, k, ahead) + (line + _PREFETCH_BYTES)).prefetch(to_level=2)
+            (self._panel_row(0, k, ahead) + (line + _PREFETCH_BYTES)).prefetch()
 
     def store(self) -> None:
         pitch = self._of.block[Field.SUMS_PITCH]
@@ -157,7 +157,8 @@ def _tile(isa: Isa, precision: Precision, rows: int, width: int, of: _Operands) 
     # A small tile keeps several sets of sums, lest it wait on its own results.
     sets = ceil_div(_SUMS_IN_FLIGHT, rows * max(width, PANEL))
     is_main = (rows, width) == (tile_rows(isa.geometry), PANEL)
-    unroll = 4 if is_main else max(sets, 2)  # more of the others would only compile longer
+    # More would only compile longer.
+    unroll = 48 // (rows * width) if is_main else 1 if rows > 6 else max(sets, 2)
     is_roomy = min(rows, width) == 1 and precision.sums.is_float and not precision.pairs_columns
     sums = _Sums(isa, precision, (rows, width), of, sets)
     with loop(of.block[Field.SEGMENTS], is_outer=True) as segment:

@@ -1,8 +1,8 @@
 """The GEMM tile: a few rows times some vectors of packed weights, summed in registers.
 
 Weights come in *panels*, [k group][2 vectors], so that the main tile, 6 rows by 2 vectors with 16
-registers and 8 by 2 with 32, reads one stream. Few rows take several panels at once, to have enough
-independent sums in flight. The reduction is a list of segments, each at its own offset from the
+registers and 12 by 2 with 32, reads one stream. Few rows take several panels at once, to keep
+enough sums in flight. The reduction is a list of segments, each at its own offset from the
 rows (the taps of a convolution, the gates of a gradient), and each row has an address of its own.
 
 One routine per precision, `multiply`, holds every shape of tile, and all kernels call it through
@@ -46,7 +46,8 @@ PANEL = 2
 
 
 def tile_rows(geometry: Geometry) -> int:
-    return 8 if geometry.registers >= 32 else 6
+    """Three quarters of the registers hold sums."""
+    return geometry.registers * 3 // 4 // PANEL
 
 
 def takes_riders(precision: Precision) -> bool:
@@ -201,7 +202,7 @@ class Tiles:
 
     @contextlib.contextmanager
     def row_tiles(self, count: Value) -> Iterator[tuple[Value, Value]]:
-        """Loop over (first row, rows). Eight rows make 4 + 4, since a tile of 2 would be slow."""
+        """Loop over (first row, rows). The last two tiles are even, since a low one is slow."""
         first, most = Variable(0), self.max_rows
         with while_(lambda: first.value < count):
             left = count - first.value

@@ -20,7 +20,7 @@ from pydnn.graph.recurrence.fusion import is_copy
 from pydnn.graph.recurrence.kernels import bare_product, fused_product, loop_nest
 from pydnn.graph.recurrence.loops import Bound, Gate, bound
 from pydnn.graph.recurrence.memory import Memory, Moment, Place
-from pydnn.graph.recurrence.partition import block_vectors, work_of
+from pydnn.graph.recurrence.partition import block_vectors, single_row_block, work_of
 from pydnn.graph.recurrence.rows import Rows, View
 from pydnn.graph.recurrence.sharing import Access, is_divisible, sharing_of
 from pydnn.graph.recurrence.stages import Loop, Multiply, Product, Stage
@@ -79,9 +79,8 @@ class Calls:
             return []
         if not stage.products:
             return [loop_nest(self.isa, body)(arguments)]
-        gates = max(len(product.gates) for product in stage.products)
         most_rows, is_shared = self.memory.room.rows, self.parts > 1
-        block = block_vectors(most_rows, gates, self.isa.geometry) * self.isa.lanes
+        block = self.block(stage) * self.isa.lanes
         foreign_rows = is_shared * min(most_rows, tile_rows(self.isa.geometry))
         products = [self._product(product, part, rider) for product in stage.products]
         arguments |= {
@@ -119,6 +118,17 @@ class Calls:
     def body(self, stage: Stage) -> Body | None:
         return self.bound(stage).body if isinstance(stage, Loop) else None
 
+    def block(self, loop: Loop) -> int:
+        """In vectors of columns."""
+        gates = max(len(product.gates) for product in loop.products)
+        size = max(map(self._size, loop.products))
+        return block_vectors(self.memory.room.rows, gates, self.isa.geometry, size)
+
+    def _size(self, product: Product) -> int:
+        """The bytes of weights for one vector of one gate."""
+        size = self.schedule.numerics.of(product.gates[0].inputs[-1]).weights.size
+        return size * self.isa.lanes * product.depth * len(product.lefts)
+
     def vectors(self, product: Product, part: int) -> range:
         """Whole panels that hold a part's columns."""
         units, gates = self.columns(product.units, part), len(product.gates)
@@ -140,7 +150,9 @@ class Calls:
             rows=memory.rows._replace(span=max(span, 1)),
             to=memory.place(stage.to, part).view,
             vectors=vectors,
-            block=block_vectors(max(span, 1) * memory.room.rows, 1, self.isa.geometry),
+            block=block_vectors(
+                max(span, 1) * memory.room.rows, 1, self.isa.geometry, self._size(stage.product)
+            ),
             ahead=ahead,
             ticket=ticket,
             is_read_elsewhere=is_read_elsewhere,
@@ -155,7 +167,9 @@ class Calls:
             starts = [int(place.address.offset) for place in places]
             offsets = self.planning.constant(np.array(starts, np.int64) - starts[0])
         right = self.memory.weights.product(matrices_in(product), offsets, rider)
-        return {"product": right, "left": lefts[0]}
+        vectors = ceil_div(product.units * len(product.gates), self.isa.lanes)
+        block = single_row_block(vectors, self._size(product))
+        return {"product": right, "left": lefts[0], "row_blocks": (ceil_div(vectors, block), block)}
 
     def _spares(self, stage: Stage) -> bool:
         """Whether a product can read its left from the caller's tensor, which it then will."""

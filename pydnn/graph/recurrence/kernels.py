@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from pydnn.codegen.compile import kernel
 from pydnn.codegen.dsl import (
+    F32,
     I8,
     Arguments,
     Pointer,
@@ -164,8 +165,7 @@ def single_row_steps(args: Arguments, isa: Isa, stages: tuple[Body | None, ...])
         for own, body, step, its_tiles in zip(scopes, stages, steps, tiles, strict=True):
             if body is None:
                 (only,), (_, vectors) = its_tiles, own.integers("vectors", 2)
-                left, to = (step.origin(own.scope(name)) for name in ("left", "to"))
-                only.multiply(left, 1, only.weights, vectors, to)
+                _one_row(own, only, step, vectors, step.origin(own.scope("to")), isa.lanes)
             elif body.products:
                 _fused_row(own, isa, body, step, its_tiles)
             else:
@@ -181,12 +181,23 @@ def _tiles(args: Arguments, isa: Isa, body: Body | None) -> list[Tiles]:
     return all_tiles
 
 
+def _one_row(
+    args: Arguments, tiles: Tiles, step: Step, vectors: Value, sums: Pointer, lanes: int
+) -> None:
+    """Back and forth, so that a step begins with the weights that are still in the first cache."""
+    left, (blocks, block) = step.origin(args.scope("left")), args.integers("row_blocks", 2)
+    with loop(blocks, is_outer=True) as turn:
+        first = block * select((step.k & 1) > 0, blocks - 1 - turn, turn)
+        to = sums.plus_bytes(first * (lanes * F32.size))
+        tiles.multiply(left, 1, tiles.panel(first), minimum(vectors - first, block), to)
+
+
 def _fused_row(args: Arguments, isa: Isa, body: Body, step: Step, tiles: Sequence[Tiles]) -> None:
     lanes, (_, units), sums = isa.lanes, args.integers("columns", 2), list[Pointer]()
     for index, (gates, own) in enumerate(zip(body.products, tiles, strict=True)):
         sums.append(Pointer.on_stack(body.sums, MOST_SINGLE_ROW_UNITS * MOST_GATES + lanes))
-        left = step.origin(args.scope("products").scope(index).scope("left"))
-        own.multiply(left, 1, own.weights, (units * len(gates) + lanes - 1) // lanes, sums[-1])
+        vectors = (units * len(gates) + lanes - 1) // lanes
+        _one_row(args.scope("products").scope(index), own, step, vectors, sums[-1], lanes)
     columns = Columns(args, isa, body, step.row(constant(0)))
     for span in spans(0, units, lanes, widest=2, is_outer=True):
         pairs = zip(sums, body.products, strict=True)

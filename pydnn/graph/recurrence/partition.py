@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from pydnn.codegen.gemm import PANEL, Precision, ride_size, tile_rows
-from pydnn.codegen.isa import Geometry
+from pydnn.codegen.isa import Geometry, has_near_l3, l2_bytes
 from pydnn.core.arithmetic import ceil_div, round_up
 from pydnn.core.sizes import Dim
 from pydnn.graph.recurrence.equations import width_of
@@ -19,7 +19,7 @@ from pydnn.graph.recurrence.sharing import between_meetings, clash, is_divisible
 from pydnn.graph.recurrence.stages import Loop, Stage, products_of
 
 _L1_BYTES = 28 * 1024  # what weights may take of it
-_BYTES_PER_CYCLE = {"l1": 56, "l2": 30, "l3": 20}
+_BYTES_PER_CYCLE = {"l1": 56, "l2": 30, "near l3": 20, "far l3": 8}
 _PRODUCTS_PER_CYCLE = 16
 _FUNCTION_CYCLES, _ARITHMETIC_CYCLES = 9.0, 0.6  # per vector
 _ARITHMETIC = ("add", "subtract", "multiply", "negative", "where", "operand", "detach")
@@ -175,6 +175,12 @@ class Job(NamedTuple):
     layers: int
     geometry: Geometry
     l2: int
+    has_near_l3: bool = True
+
+    @property
+    def may_ride(self) -> bool:
+        """A rider's chunk is short, so it reads W often. That pays only where W is never far."""
+        return self.work.may_ride and self.has_near_l3
 
 
 def partition(job: Job, chains: int, threads: int, may_go_single: bool) -> Partition:
@@ -206,7 +212,7 @@ def _ladder(most: int) -> list[int]:
 
 
 def cycles(job: Job, way: Partition) -> float:
-    (work, steps, batch, layers, geometry, l2), parts = job, way.parts
+    (work, steps, batch, layers, geometry, l2, is_near), parts = job, way.parts
     rows = ceil_div(batch, way.teams)
 
     def own(units: int) -> int:
@@ -215,7 +221,8 @@ def cycles(job: Job, way: Partition) -> float:
     def products(matrices: tuple[Matrix, ...], steps_at_once: int) -> float:
         counts = [m.depth * round_up(m.gates * own(m.units), geometry.lanes) for m in matrices]
         size = sum(count * m.size for count, m in zip(counts, matrices, strict=True))
-        level = "l1" if size <= _L1_BYTES else "l2" if size <= l2 else "l3"
+        l3, room = ("near l3", l2) if is_near else ("far l3", l2 * 3 // 4)
+        level = "l1" if size <= _L1_BYTES else "l2" if size <= room else l3
         arithmetic = rows * sum(counts) / _PRODUCTS_PER_CYCLE
         return max(arithmetic, size / _BYTES_PER_CYCLE[level] / steps_at_once)
 
@@ -228,7 +235,7 @@ def cycles(job: Job, way: Partition) -> float:
     elif way.is_single_row:
         step += hoisted
     else:
-        rides = rows == 1 and work.may_ride and steps > ride_size(geometry)
+        rides = rows == 1 and job.may_ride and steps > ride_size(geometry)
         step += hoisted * (_RIDER_SHARE if rides else 1) + work.stages * _STAGE_CYCLES
     if parts > 1:
         step += work.meetings * _BARRIER_CYCLES * (parts - 1).bit_length()
@@ -250,19 +257,29 @@ def chunk_steps(job: Job, way: Partition, rows: int) -> int:
     elif way.is_single_row:
         wanted = _SINGLE_ROW_CHUNK
     elif rows == 1 and _L1_BYTES < work.weights // way.parts <= l2 * ride_size(geometry) // 2:
-        # A rider's chunk is short, so it reads W often: too often, if that is far from cache.
-        wanted = ride_size(geometry) if work.may_ride else 16
+        wanted = ride_size(geometry) if job.may_ride else 16 if job.has_near_l3 else 32
     else:
-        wanted = 32 if work.weights <= 16 * l2 else 128
+        is_near = job.has_near_l3 or work.weights <= l2
+        wanted = 128 if work.weights > 16 * l2 else 32 if is_near else 64
     return 1 << max(wanted // rows, 1).bit_length() - 1
 
 
-def block_vectors(rows: int, gates: int, geometry: Geometry) -> int:
-    """How many vectors of columns a stage finishes at a time, for all rows.
+def block_vectors(rows: int, gates: int, geometry: Geometry, size: int = 1) -> int:
+    """How many vectors of columns a stage finishes at a time, for all rows, if a vector of one gate
+    has `size` bytes of weights.
 
     With several tiles of rows, a block is small so that its weights are reused from a near cache.
     With one there is no reuse, and a wide block gives the epilogue independent work. 24 vectors
     make whole tiles and whole panels for any usual number of gates.
     """
     vectors = 24 if rows <= tile_rows(geometry) else 4 * PANEL
+    if rows > 1 or not has_near_l3():  # or else riders need the room
+        vectors = min(vectors, max(l2_bytes() // 4 // size, 8 if rows == 1 else PANEL))
     return max(vectors // (gates * PANEL), 1) * PANEL
+
+
+def single_row_block(vectors: int, size: int) -> int:
+    """How many vectors of columns one row takes at a time, if each has `size` bytes of weights."""
+    if vectors * size <= _L1_BYTES:
+        return vectors
+    return max(_L1_BYTES // 2 // size // PANEL, 1) * PANEL

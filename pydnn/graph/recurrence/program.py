@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from pydnn.codegen.dsl import F32, Address
-from pydnn.codegen.isa import Isa, l2_bytes
+from pydnn.codegen.isa import Isa, has_near_l3, l2_bytes
 from pydnn.codegen.runtime import (
     Node,
     Planning,
@@ -48,7 +48,7 @@ def serial_cycles(schedule: Schedule, isa: Isa, steps: Dim, rows: Dim) -> Dim:
 
 def _job(schedule: Schedule, isa: Isa, steps: Dim, rows: Dim, layers: int) -> Job:
     sizes = steps_class(steps).typical, rows_class(rows).typical
-    return Job(work_of(schedule), *sizes, layers, isa.geometry, l2_bytes())
+    return Job(work_of(schedule), *sizes, layers, isa.geometry, l2_bytes(), has_near_l3())
 
 
 class Scans:

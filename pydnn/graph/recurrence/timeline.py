@@ -16,7 +16,7 @@ from pydnn.core.arithmetic import ceil_div
 from pydnn.graph.recurrence.calls import Calls, Task
 from pydnn.graph.recurrence.kernels import single_row_steps
 from pydnn.graph.recurrence.outers import outer_tasks
-from pydnn.graph.recurrence.partition import Partition, block_vectors, work_of, wraps
+from pydnn.graph.recurrence.partition import Partition, work_of, wraps
 from pydnn.graph.recurrence.rows import View
 from pydnn.graph.recurrence.sharing import between_meetings, sharing_of
 from pydnn.graph.recurrence.stages import Loop, Multiply
@@ -128,11 +128,10 @@ class Timeline:
         """Whether a step's one-row tiles can carry the largest slice."""
         calls, geometry = self._calls, self._calls.isa.geometry
         size, room = ride_size(geometry), 0
-        for stage in self._schedule.step:
-            for product in stage.products if isinstance(stage, Loop) else ():
+        for stage in (stage for stage in self._schedule.step if isinstance(stage, Loop)):
+            for product in stage.products:
                 gates, columns = len(product.gates), calls.columns(product.units, part)
-                widest = max(len(each.gates) for each in stage.products)  # type: ignore[union-attr]
-                block = block_vectors(1, widest, geometry) * gates
+                block = calls.block(stage) * gates
                 blocks, rest = divmod(ceil_div(len(columns) * gates, geometry.lanes), block)
                 room += (blocks * (block // size) + rest // size) * (len(product.lefts) == 1)
         panels = ceil_div(len(calls.vectors(rider.product, part)), PANEL)
