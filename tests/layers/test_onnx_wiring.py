@@ -119,6 +119,11 @@ def test_rows_of_one_step_are_not_taken_for_a_sequence(graph):
     assert_equal_to_graph(graph(text.replace("zero", "one"), "float[T,4] x"), X[:, 0])
 
 
+def test_a_graph_for_one_frame_may_show_only_its_state(graph):
+    model = graph(f"all, out = {GRU}(x, W, R, B)", "float[1,N,4] x")
+    assert_close(from_onnx(model)(X[:1]), run_onnxruntime(model, {"x": X[:1]})[0])
+
+
 def test_a_prefix_passes_over_what_cannot_be_read(graph):
     start = (
         "z, v = own.Scale(x)\n N = Shape<start=1, end=2>(v)\n s = Concat<axis=0>(one, N, four)\n"

@@ -97,10 +97,12 @@ class Wiring:
         y, (h, *_) = self._reading.results[top]
         T, N, width = y.shape
         if form.return_sequences:
-            for each in y, G.reshape(y, (T, N, top.D, width // top.D)):
-                yield moved(each, 0, 1) if form.batch_first else each
-            if form.batch_first == top.batch_first:
-                yield as_Y(top, y)
+            # A graph for one frame at a time may show h in place of Y.
+            for steps in [y, G.reshape(h, y.shape)] if T == 1 else [y]:
+                for each in steps, G.reshape(steps, (T, N, top.D, width // top.D)):
+                    yield moved(each, 0, 1) if form.batch_first else each
+                if form.batch_first == top.batch_first:
+                    yield as_Y(top, steps)
             return
         yield h
         if top.reversals == (True,):
