@@ -35,7 +35,6 @@ def structure(value: object) -> str:
     return _hashed(visit(value))
 
 
-@functools.lru_cache(256)
 def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
