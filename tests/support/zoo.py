@@ -117,6 +117,12 @@ def by_row(x, h, A, scale):
     return {"h": h, "y": h.max(1), "trace": h[:, 0, 0]}
 
 
+def interleaved(x, h, W, V):
+    """Gates that take turns in their weight's columns, and a weight that needs a copy."""
+    h = expit(h @ W[:, ::2]) * np.tanh(h @ W[::-1, 1::2] + x @ V.T.reshape(C, H))
+    return {"h": h * W[:, 0]}
+
+
 X = {"x": (C,)}
 BY_HEAD = (HEADS, D)
 CELLS = {
@@ -161,6 +167,7 @@ CELLS = {
     stacked: (X, {"h": (2, H)}, {"W": (C, H), "U": (3, H, H)}),
     ring: (X, {"h": (70,)}, {"W": (C, 1)}),
     swapping: ({"x": ()}, {"a": (), "b": (), "spare": (2,)}, {"gain": (), "unused": (3,)}),
+    interleaved: (X, {"h": (H,)}, {"W": (H, 2 * H), "V": (C, H)}),
     stateless: (X, {}, {"W": (C, H)}),
     by_row: (X, {"h": (S, S)}, {}, {"A": (S, S), "scale": ()}),
 }

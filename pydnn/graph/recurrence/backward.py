@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pydnn.graph.derivative import gradients
 from pydnn.graph.graph import dependents, in_order, replaced, users_of
 from pydnn.graph.node import Node, full
+from pydnn.graph.operators.views import dense_strides
 from pydnn.graph.recurrence.equations import (
     Carry,
     Recurrence,
@@ -15,6 +16,7 @@ from pydnn.graph.recurrence.equations import (
     has_rows,
     like,
     name_of,
+    seen_with,
     terms_of,
 )
 from pydnn.graph.recurrence.pieces import in_pieces
@@ -107,22 +109,26 @@ def _weight_gradients(
     for x, gradient in of_operands.items():
         if gradient is None:
             continue
-        if not _is_plain_view(x):
+        if not _takes_gradient(x):
             own[x] = like(x, f"%gradient.{len(own)}")
         totals += (Write(own[x] if x in own else _diff(x), term) for term in terms_of(gradient))
-    nodes = in_order(own)
-    operands = [*own, *(x for y in nodes if not _is_plain_view(y) for x in y.inputs)]
-    views = [x for x in dict.fromkeys(operands) if _is_plain_view(x)]
+    operands = (x for y in in_order(own) if not _takes_gradient(y) for x in y.inputs)
+    views = [x for x in dict.fromkeys(operands) if _takes_gradient(x)]
     views = [x for x in views if base_of(x) in wanted]
     pairs = zip(views, gradients(own.items(), views), strict=True)
     return tuple(totals), tuple(Write(_diff(x), g) for x, g in pairs if g is not None)
 
 
-def _is_plain_view(x: Node) -> bool:
-    """Of a parameter, and with no element twice."""
+def _takes_gradient(view: Node) -> bool:
+    """Whether it is a parameter's, with no element twice, and an axis that is dense."""
+    x = view
     while x.kind == "view" and x.op != "broadcast":
         x = x.inputs[0]
-    return x.op == "parameter"
+    if x.op != "parameter" or not (seen := seen_with(view, dense_strides(x.shape))):
+        return False
+    return view.size == 1 or any(
+        n != 1 and step == 1 for n, step in zip(view.shape, seen[2], strict=True)
+    )
 
 
 def _worth_saving(
