@@ -1,4 +1,4 @@
-"""How time depends on threads, T, MB and denormals, and how long a start takes.
+"""How time depends on threads, T, MB, denormals and `fpmath`, and how long a start takes.
 
     python benchmarks/scaling.py
 
@@ -12,13 +12,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
 
 import pydnn
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
+CELLS = ("lbr_gru", "lstm")
 ROUNDS = 11
 
 FIRST_RESULT = """
@@ -31,9 +34,18 @@ print(time.perf_counter() - began)
 """
 
 
-def bound(cell: str, T: int, MB: int, units: int, threads: int = 0, state: float = 0) -> Call:
+def bound(
+    cell: str,
+    T: int,
+    MB: int,
+    units: int,
+    threads: int = 0,
+    state: float = 0,
+    fpmath: str | None = None,
+) -> Call:
     """A forward call. With `state`, there is no input, and h decays from that value."""
-    pd = pydnn.rnn_fwd_pd(pydnn.RnnDesc.from_sizes(cell, T=T, MB=MB, SLC=units, DIC=units))
+    desc = pydnn.RnnDesc.from_sizes(cell, T=T, MB=MB, SLC=units, DIC=units)
+    pd = pydnn.rnn_fwd_pd(desc, attr=pydnn.Attr(fpmath=fpmath))
     rng, threads = np.random.default_rng(0), threads or pydnn.get_num_threads()
     args = {n: rng.normal(0, 0.5 / units**0.5, pd.md(n).dims).astype("f") for n in pd.inputs}
     if state:
@@ -41,11 +53,12 @@ def bound(cell: str, T: int, MB: int, units: int, threads: int = 0, state: float
     packed = {name: pydnn.reorder(array, pd.md(name)) for name, array in args.items()}
     call = pd.create().bind(**packed)
 
-    def with_threads() -> None:
+    def with_threads() -> Any:
         before = pydnn.get_num_threads()
         pydnn.set_num_threads(threads)
-        call()
+        outputs = call()
         pydnn.set_num_threads(before)
+        return outputs["dst_layer"]
 
     return with_threads
 
@@ -70,8 +83,14 @@ def first_result(cache: str) -> float:
 
 
 def measure() -> Iterator[tuple[str, float]]:
+    for cell, (T, units), fpmath in product(CELLS, ((100, 256), (30, 512)), ("f16", "bf16")):
+        exact, narrow = bound(cell, T, 1, units), bound(cell, T, 1, units, fpmath=fpmath)
+        name = f"{cell} t{T}mb1sic{units}, fpmath={fpmath}"
+        yield f"{name}: speed-up", ratio(exact, narrow)
+        error = np.linalg.norm(narrow() - exact()) / np.linalg.norm(exact())
+        yield f"{name}: relative RMS error, in thousandths", 1000 * float(error)
     threads = pydnn.get_num_threads()
-    for cell in ("lbr_gru", "lstm"):
+    for cell in CELLS:
         for sizes in ((50, 64, 512), (50, 16, 256), (30, 1, 512), (100, 1, 32), (1, 1, 128)):
             label = f"{cell} {sizes}: 1 thread / {threads}"
             yield label, ratio(bound(cell, *sizes, threads=1), bound(cell, *sizes))

@@ -5,18 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import Choice, flag, positive, real
 
 
 class FpMath(Choice):
-    """The lowest precision that an f32 problem permits. Every kernel today keeps f32."""
+    """The lowest precision that an f32 problem permits. Only its matrices are narrowed."""
 
     strict = "strict"
     bf16 = "bf16"
     f16 = "f16"
     tf32 = "tf32"
     any = "any"
+
+    @property
+    def matrices(self) -> DataType:
+        """The type in which f32 matrices are held."""
+        narrow = {"bf16": DataType.bf16, "any": DataType.bf16, "f16": DataType.f16}
+        return narrow.get(self, DataType.f32)
 
 
 @dataclass(frozen=True, init=False)

@@ -32,7 +32,8 @@ class Cell:
     [3, H] and `weights_projection` [H, units]. `initial` holds a [width] vector for each state,
     in place of zeros. `dtype` is the precision, by default that of `weights_layer`; "u8" and "s8"
     take their scales from `attr`, and may read (x − `input_offset`)·`input_scale`, both [C], for x.
-    In every precision but f64, inputs and states are float32.
+    With "f32", `attr` may give `fpmath`. In every precision but f64, inputs and states are
+    float32.
     """
 
     def __init__(
@@ -71,11 +72,12 @@ class Cell:
                 raise InvalidArguments(f"{name}: expected {axes}, got shape {given[name].shape}")
         C, _, H = given["weights_layer"].shape
         data = DataType.of("dtype", given["weights_layer"].dtype if dtype is None else dtype)
-        if data.is_float != (attr is None):
+        self._attr = as_attr(attr)
+        is_fpmath = data is DataType.f32 and Attr() != self._attr == Attr(fpmath=self._attr.fpmath)
+        if data.is_float != (attr is None) and not is_fpmath:
             raise InvalidArguments(
                 f"attr: expected scales with u8 and s8, and only then; got {attr} with {data}"
             )
-        self._attr = as_attr(attr)
         self._desc = RnnDesc.from_sizes(
             kind, T=1, MB=1, SLC=C, DHC=H, dtype=data,
             DIC=H if weights_projection is None else given["weights_projection"].shape[1],
@@ -117,7 +119,7 @@ class Cell:
             "kind": desc.cell, "activation": desc.activation, "alpha": desc.alpha,
             "activations": desc.activations, "clip": desc.clip, "input_forget": desc.input_forget,
             "initial": self._initial, "dtype": desc.dtype,
-            "attr": None if desc.dtype.is_float else self._attr,
+            "attr": None if desc.dtype.is_float and self._attr == Attr() else self._attr,
             **{f"input_{name}": row for name, row in rows.items()},
         }  # fmt: skip
 

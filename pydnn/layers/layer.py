@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import as_array
@@ -143,11 +144,18 @@ class Layer(abc.ABC):
         """Print the shapes, parameters, multiply-adds and memory of each cell."""
         print(summary_table([leaf._labelled_cells() for leaf in self._leaves()]))
 
-    def astype(self, dtype: Any) -> Self:
-        """This model in "f32", "f64", "bf16" or "f16", with no stored state."""
-        if not DataType.of("dtype", dtype).is_float:
+    def astype(self, dtype: Any, *, fpmath: str | None = None) -> Self:
+        """This model in "f32", "f64", "bf16" or "f16", with no stored state.
+
+        With "f32", `fpmath` is `Attr`'s: only the matrices are narrowed.
+        """
+        if not (data := DataType.of("dtype", dtype)).is_float:
             raise InvalidArguments(f"dtype: expected a float type, got {dtype}; see quantize()")
-        return self._with_cells([c.astype(dtype) for c in precision.built_in("astype", self.cells)])
+        attr = None if Attr(fpmath=fpmath) == Attr() else Attr(fpmath=fpmath)
+        if attr and data is not DataType.f32:
+            raise InvalidArguments(f"fpmath: expected the dtype f32 with it, got {data}")
+        cells = precision.built_in("astype", self.cells)
+        return self._with_cells([cell.astype(dtype, attr) for cell in cells])
 
     def quantize(self, samples: Any) -> Self:
         """This model in 8 bits, with scales that cover the values that `samples` bring about.

@@ -73,7 +73,8 @@ def load(path: PathLike, stateful: bool | None = None) -> Layer:
 def _version_needed(model: Layer) -> int:
     """The oldest format that holds a model, so that older releases open all that they can."""
     for options in (cell.options for cell in built_in("save", model.cells)):
-        if "input_scale" in options or (options["attr"] and options["attr"].exact_state):
+        attr = options["attr"]
+        if "input_scale" in options or (attr and (attr.exact_state or options["dtype"].is_float)):
             return 2
     return 1
 

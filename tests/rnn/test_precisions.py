@@ -7,6 +7,7 @@ import pytest
 
 import pydnn
 from pydnn import Attr, MemoryDesc, RnnDesc, reorder
+from pydnn.core.dtypes import DataType
 from pydnn.testing.data import fitting_attr, generate
 from pydnn.testing.rnn import check_implementation
 from tests.support.rnn import (
@@ -144,7 +145,21 @@ def test_8_bit_products_do_not_saturate(dtype, code, impl):
     assert (infer(desc, inputs, impl, attr)["dst_layer"] == np.sign(code) * 100).all()
 
 
-def test_fpmath_only_permits_lower_precision(impl):
-    desc = small()
-    report = check_implementation(desc, generate(desc, 0, pydnn.Attr(fpmath="bf16")), impl)
+@pytest.mark.parametrize("fpmath", ["bf16", "f16"])
+def test_fpmath_rounds_the_matrices_and_nothing_else(impl, fpmath):
+    desc, attr = small(), Attr(fpmath=fpmath)
+    report = check_implementation(desc, data := generate(desc, 0, attr), impl)
     assert report, report
+    narrow = DataType(fpmath).numpy
+    matrices = {name: data.inputs[name] for name in ("weights_layer", "weights_iter")}
+    rounded = {name: matrix.astype(narrow).astype("f") for name, matrix in matrices.items()}
+    got, want, exact = (
+        infer(desc, data.inputs | weights, impl, its_attr)["dst_layer"]
+        for weights, its_attr in ((matrices, attr), (rounded, None), (matrices, None))
+    )
+    assert np.abs(got - want).max() < 1e-6 < 1e-5 < np.abs(got - exact).max()
+    packed = pydnn.reorder(
+        matrices["weights_iter"], pydnn.rnn_fwd_pd(desc, attr=attr, impl=impl).md("weights_iter")
+    )
+    inputs = data.inputs | {"weights_iter": packed}
+    assert np.array_equal(infer(desc, inputs, impl, None)["dst_layer"], exact)

@@ -137,10 +137,8 @@ def precision_for(
     weights: DataType, geometry: Geometry, fpmath: FpMath = FpMath.strict
 ) -> Precision:
     """Under `fpmath` only f32 weights narrow. The left operand and the sums stay f32."""
-    if weights is DataType.f32 and fpmath in (FpMath.bf16, FpMath.any):
-        return WidenedBf16()
-    if weights is DataType.f32 and fpmath is FpMath.f16:
-        return WidenedF16()
+    if weights is DataType.f32 and fpmath.matrices is not weights:
+        return WidenedBf16() if fpmath.matrices is DataType.bf16 else WidenedF16()
     if weights is DataType.bf16:
         return DotBf16() if geometry.has_bf16_dot else WidenedBf16()
     if weights is DataType.s8:

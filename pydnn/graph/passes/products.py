@@ -32,13 +32,10 @@ from pydnn.graph.passes.panels import (
 )
 from pydnn.graph.passes.slices import sliced
 
-_NARROW = {FpMath.f16: DataType.f16, FpMath.tf32: DataType.f16, FpMath.bf16: DataType.bf16}
-_NARROW[FpMath.any] = DataType.bf16
-
 
 def products_on_panels(graph: Graph, lanes: int, fpmath: FpMath = FpMath.strict) -> Graph:
     """`fpmath` narrows constant weights. Sums stay f32."""
-    product = _Product(lanes, _NARROW.get(fpmath))
+    product = _Product(lanes, None if fpmath.matrices is DataType.f32 else fpmath.matrices)
     rules: dict[str, Callable[..., Node]] = {
         "matmul": product.matmul,
         "conv": product.conv,

@@ -44,9 +44,9 @@ class Layer(NamedTuple):
 
 def layer_of(problem: RnnProblem, geometry: Geometry) -> Layer:
     desc, attr = problem.desc, problem.attr
-    numerics = Numerics()
+    fpmath = attr.fpmath if desc.dtype is DataType.f32 else FpMath.strict
+    numerics = Numerics(precision_for(DataType.f32, geometry, fpmath))  # gradients are f32
     if problem.prop is not Prop.backward:
-        fpmath = FpMath.strict if problem.is_training else attr.fpmath
         projection = desc.weights_projection or desc.weights_iter
         usual, other = (
             precision_for(md.dtype, geometry, fpmath) for md in (desc.weights_iter, projection)

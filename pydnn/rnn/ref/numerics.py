@@ -11,7 +11,7 @@ from pydnn.core.reorder import dequantize, quantize
 from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.problem import SCALINGS
 from pydnn.rnn.ref import functions
-from pydnn.rnn.tensors import DESTINATIONS
+from pydnn.rnn.tensors import DESTINATIONS, MATRICES
 
 # What a cell rounds: its two states, and the left operand of its second product (GRU's r·h, or
 # the input of LSTM's projection).
@@ -34,11 +34,14 @@ class Numerics:
 
     def load(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """The real values of the forward pass's inputs."""
-        return {
+        values = {
             name: tensors[name] if name == "lengths" else self.decode(name, tensors[name])
             for name in self.desc.tensors
             if name not in DESTINATIONS
         }
+        for name in values.keys() & MATRICES if self.desc.dtype is DataType.f32 else ():
+            values[name] = self.narrow(values[name], self.attr.fpmath.matrices)
+        return values
 
     def decode(self, name: str, tensor: Array) -> Array:
         if tensor.dtype.kind in "iu":
