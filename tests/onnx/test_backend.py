@@ -145,3 +145,14 @@ def test_what_pydnn_lacks_runs_on_the_reference_after_one_warning(backend):
     want = run_onnxruntime(model, {"x": x})
     assert_close(y, want[0])
     assert words.tolist() == want[1].tolist() and len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:ONNX's slow reference")
+def test_operators_before_opset_7_broadcast_from_their_axis(backend):
+    make_node = importlib.import_module("onnx").helper.make_node
+    x, b = -np.ones((1, 2, 2), "f"), np.float32([2, 3])
+    for node in (
+        make_node("Mul", ["x", "b"], ["y"], broadcast=1, axis=1),
+        make_node("PRelu", ["x", "b"], ["y"]),
+    ):
+        assert backend.run_node(node, [x, b], opset_version=6).y.tolist() == [[[-2, -2], [-3, -3]]]

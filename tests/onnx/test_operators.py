@@ -96,6 +96,25 @@ def test_each_opsets_spelling_at_several_lengths(call, opset, stored):
     assert_agrees(model, feeds, {"x": normal(2, 3, 12)}, {"x": normal(2, 3, 9)})
 
 
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        ("MaxPool<kernel_shape=[3]>(x)", (1, 2, 2)),
+        ("Slice(x, lowest, lowest, zero, back)", (0, 2)),
+    ],
+)
+def test_tensors_without_elements(call, shape):
+    stored = {"lowest": [-(2**63)], "zero": [0], "back": [-1]}
+    assert_agrees(*single(call, normal(*shape), **stored))
+
+
+@pytest.mark.filterwarnings("ignore:ONNX's slow reference")
+def test_the_backend_aligns_regions_as_their_opset_says():
+    stored = {"regions": np.float32([[0, 0, 2, 2]]), "rows": [0]}
+    model, feeds = single("RoiAlign(x, regions, rows)", normal(1, 2, 4, 4), 10, **stored)
+    assert_agrees(model, feeds, load=support.backend)
+
+
 def test_a_short_time_fourier_transform_at_several_lengths():
     window = np.hanning(256).astype("f")
     model, feeds = single("STFT(x, hop, window)", normal(2, 700, 1), hop=100, window=window)

@@ -126,7 +126,7 @@ def split(
 
 def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     if isinstance(index, int) and abs(index) >= _BEYOND_ANY_SIZE:
-        return high if index > 0 else low
+        return high if index > 0 else min(low, high)
     if index in (high, size):
         return high
     return min(max(index + size if index < 0 else index, low), high)

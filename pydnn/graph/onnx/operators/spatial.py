@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import pydnn.graph as G
 from pydnn.core.sizes import Dim, equal, largest
 from pydnn.graph import Node
-from pydnn.graph.node import volume
+from pydnn.graph.node import volume, with_axis
 from pydnn.graph.onnx.model import Operation
 from pydnn.graph.onnx.operators.indexing import element_offsets, flat
 from pydnn.graph.onnx.operators.norms import per_channel
@@ -74,8 +74,12 @@ class Window(NamedTuple):
 
     def over(self, x: Node) -> Node:
         """[N, C, windows…, kernel…], for x with its pads."""
-        for axis, sizes in enumerate(zip(self.kernel, self.strides, self.dilations, strict=True)):
-            x = G.windows(x, 2 + axis, *sizes)
+        axes = zip(self.spans, self.kernel, self.strides, self.dilations, strict=True)
+        for axis, (span, width, *steps) in enumerate(axes, 2):
+            if x.shape[axis] >= span:
+                x = G.windows(x, axis, width, *steps)
+            else:
+                x = G.full((*with_axis(x.shape, axis, 0), width), 0, x.dtype)
         return x
 
 
