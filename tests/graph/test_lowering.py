@@ -224,3 +224,20 @@ def test_fusion(name):
     graph = graph_of(function, (6, 8))
     assert [text.partition(" [")[0] for text in descriptions(graph)] == steps
     assert_runs_right(graph)
+
+
+@pytest.mark.parametrize("side", [1 << 21, 1 << 40])
+def test_a_tensor_beyond_any_memory_is_refused(side):
+    graph = graph_of(lambda x: G.reduce("sum", G.broadcast(x, (side, side)), [0, 1]), (1, 1))
+    with pytest.raises(MemoryError, match="too large"):
+        Engine(lambda key: graph).runner({})
+
+
+def test_sizes_of_zero_and_one_in_symbols():
+    def model(x):
+        y = G.tanh(x @ weights(5, 20))
+        return y, G.transposed(y) @ x, G.reduce("sum", y, [0]), G.cumsum(G.pad(x, [(1, 1)] * 2), 0)
+
+    engine = Engine(lambda key: graph_of(model, (T, 5)))
+    for sizes in ({"T": 4}, {"T": 0}, {"T": 1}):
+        assert_runs_right(engine.runner(sizes).graph, sizes=sizes, engine=engine)

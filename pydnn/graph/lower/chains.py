@@ -85,7 +85,8 @@ def _longest(steps: Sequence[Step], at: int, rows: Dim, isa: Isa, threads: int) 
     if not any(_is_large(link.nest, threads) for link in links):
         return None
     grain, block = _block(links, isa)
-    if count < grain * threads:
+    # Neighbours in a vector lie side by side in memory, so a few of them are not worth cutting.
+    if count < (2 * block if _runs_along_lanes(links, isa) else grain) * threads:
         return None
     nests, axes = [link.nest for link in links], [link.axis for link in links]
     others = [*steps[:at], *steps[at + len(links) :]]
@@ -93,6 +94,10 @@ def _longest(steps: Sequence[Step], at: int, rows: Dim, isa: Isa, threads: int) 
     own = {b for nest in nests for b in nest.writes if b.is_temporary and b not in shared}
     nests = _through_the_result(nests, own)
     return Chain(tuple(nests), tuple(axes), grain, block, frozenset(own))
+
+
+def _runs_along_lanes(links: Sequence[_Link], isa: Isa) -> bool:
+    return any(tiling(link.nest, isa).lane_axis == link.axis for link in links)
 
 
 def _block(links: Sequence[_Link], isa: Isa) -> tuple[int, int]:
@@ -103,7 +108,7 @@ def _block(links: Sequence[_Link], isa: Isa) -> tuple[int, int]:
         grain = ceil_div(tile_rows(isa.geometry), min(link.size(Role.FREE) for link in products))
         weights = sum(link.nest.weight_bytes for link in products)
         block = max(block, grain * _TILES_PER_BLOCK * (1 + 2 * example(weights) // l2_bytes()))
-    if any(tiling(link.nest, isa).lane_axis == link.axis for link in links):
+    if _runs_along_lanes(links, isa):
         grain = round_up(grain, isa.lanes)
         block = max(block, WIDEST * isa.lanes)
     return grain, round_up(max(block, 1), grain)

@@ -18,7 +18,7 @@ from pydnn.codegen.gemm import (
     tile_rows,
 )
 from pydnn.codegen.gemm.deep import is_deep
-from pydnn.codegen.isa import l2_bytes
+from pydnn.codegen.isa import Isa, l2_bytes
 from pydnn.codegen.runtime import Tensor, dense_strides, useful_threads
 from pydnn.core.arithmetic import Interval, ceil_div, divide, round_up
 from pydnn.core.dtypes import DataType
@@ -46,6 +46,7 @@ from pydnn.graph.lower.tiling import cycles
 from pydnn.graph.node import S64, volume
 
 _TILES_PER_SMALL_BLOCK = 8
+_LONGEST_TABLE = 1 << 16  # of offsets that a plan holds
 # Bytes a cycle from the shared cache. Each further thread also brings a cache of its own.
 _SPILLED_PER_CYCLE = 4
 
@@ -144,18 +145,25 @@ def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Cal
 
 
 def stepped_product_calls(
-    nest: Nest, axis: int, rows: Interval, context: Context, locate: Locate
+    nest: Nest, axis: int, rows: Interval, context: Context, locate: Locate, is_far: bool
 ) -> list[Call]:
-    """For a chain."""
+    """For a chain. `is_far` unless each block's results take the place of the last one's."""
     gemm = _Gemm(nest := nest.part(axis, rows.start, rows.size), context, axis)
-    return _calls(gemm, nest, Interval(0, gemm.rows), Interval(0, gemm.columns), context, locate)
+    whole = Interval(0, gemm.rows), Interval(0, gemm.columns)
+    return _calls(gemm, nest, *whole, context, locate, is_far)
 
 
 def _calls(
-    gemm: _Gemm, nest: Nest, rows: Interval, columns: Interval, context: Context, locate: Locate
+    gemm: _Gemm,
+    nest: Nest,
+    rows: Interval,
+    columns: Interval,
+    context: Context,
+    locate: Locate,
+    is_far: bool = True,
 ) -> list[Call]:
     isa, code = context.isa, Code.of(nest.statements)
-    views, lanes = code.views, isa.lanes
+    views = code.views
     axes: list[int | None] = [*gemm.row_axes] or [None]
     row_sizes = tuple(1 if axis is None else nest.sizes[axis] for axis in axes)
     row_strides = tuple(view.on_axes(axes).strides for view in views)
@@ -168,8 +176,8 @@ def _calls(
         tuple(simple_stride(view, gemm.column_axis) for view in views),
         len(axes),
         len(gemm.group_axes),
-        0 if gemm.columns % lanes == 0 else None,
-        results > l2_bytes() // 2 and not gemm.is_stepped,
+        _tail(gemm.columns, isa),
+        results > l2_bytes() // 2 and is_far,
         gemm.is_stepped,
     )
     run, segments = _segments(gemm.depth_loops)
@@ -189,6 +197,12 @@ def _calls(
         "group_strides": tuple(tuple(v.strides[axis] for v in views) for axis in gemm.group_axes),
     }
     return [*filling, product(isa, form)(arguments | operands(code, context, locate))]
+
+
+def _tail(columns: Dim, isa: Isa) -> int | None:
+    """With masked stores, a count that is an argument costs nothing, and more steps share code."""
+    tail = columns % isa.lanes
+    return tail if isinstance(tail, int) and not (tail and isa.target.has("avx512bw")) else None
 
 
 def _walk(sizes: Sequence[Dim], strides: Sequence[Dim]) -> Walk:
@@ -212,7 +226,10 @@ def _offsets(loops: Sequence[tuple[Dim, Dim]], context: Context) -> tuple[Addres
     if not loops:
         return NOWHERE, []
     sizes, strides = zip(*loops, strict=True)
-    if all(isinstance(number, int) for number in sizes + strides):
+    if (
+        all(isinstance(number, int) for number in sizes + strides)
+        and volume(sizes) <= _LONGEST_TABLE
+    ):
         offsets = np.tensordot(strides, np.indices(sizes), 1).astype(S64)
         return context.planning.constant(offsets), []
     table: Tensor = context.planning.scratch_tensor(sizes, S64)

@@ -121,7 +121,7 @@ def _blocks(chain: Chain, rows: Interval, context: Context, locate: Locate) -> l
     body: list[runtime.Node] = []
     for nest, axis in zip(chain.nests, chain.axes, strict=True):
         *before, (kernel, arguments, _) = (
-            stepped_product_calls(nest, axis, rows, context, locate)
+            stepped_product_calls(nest, axis, rows, context, locate, bool(nest.writes - chain.own))
             if nest.is_product
             else [stepped_nest_call(nest, axis, rows, context, locate)]
         )

@@ -233,7 +233,8 @@ class _Selection:
     def _product(self, node: Node) -> View:
         (a, panels), rank = node.inputs, node.ndim - 1
         left, result = self.view(a), View.temporary(node.type)
-        right = self.view(panels) if panels.kind == "leaf" else self._copied(panels)
+        is_dense = panels.kind == "leaf" or (panels.op == "cast" and not is_native(panels))
+        right = self.view(panels) if is_dense else self._copied(panels)
         matrices = [None if panels.shape[axis] == 1 else axis for axis in range(rank)]
         operands = load(left.on_axes([*range(rank), None])), load(right.on_axes([*matrices, None]))
         depth = tuple(zip(a.shape[rank:], left.strides[rank:], strict=True))

@@ -14,9 +14,12 @@ import numpy as np
 
 from pydnn.codegen import runtime
 from pydnn.core.lazy import lazy
-from pydnn.core.sizes import Dim
+from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower.buffers import Buffer, Locate, View
 from pydnn.graph.node import Node, Shape, volume, with_axis
+
+# No memory holds more. A broadcast of that size needs none, but would keep a kernel busy for hours.
+_MOST_TURNS = 1 << 40
 
 
 class Role(enum.Enum):
@@ -89,6 +92,8 @@ class Nest:
         roles: Mapping[int, Role] | None = None,
     ) -> "Nest":
         """Loops without a role are free."""
+        if (turns := example(volume(sizes))) > _MOST_TURNS:
+            raise MemoryError(f"a tensor of {turns:,} elements is too large")
         every = tuple((roles or {}).get(axis, Role.FREE) for axis in range(len(sizes)))
         return cls(sizes, every, tuple(body), tuple(epilogue), tuple(nodes)).coalesced()
 
