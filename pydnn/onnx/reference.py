@@ -6,7 +6,7 @@ from typing import Any
 import pydnn.graph as G
 from pydnn.core.sizes import guarding
 from pydnn.graph.onnx import load
-from pydnn.graph.onnx.model import Source
+from pydnn.graph.onnx.parser import Source
 from pydnn.onnx.compiled import Call
 from pydnn.onnx.program import Tools
 from pydnn.onnx.runnable import Runnable

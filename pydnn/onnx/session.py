@@ -15,7 +15,8 @@ from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.values import integer, sequence
 from pydnn.graph.lower import Engine
 from pydnn.graph.onnx import Model, Port, load
-from pydnn.graph.onnx.model import Source, blaming
+from pydnn.graph.onnx.model import blaming
+from pydnn.graph.onnx.parser import Source
 from pydnn.graph.onnx.table import check, lack
 from pydnn.graph.onnx.tensors import is_supported
 from pydnn.onnx import feeds

@@ -4,7 +4,8 @@
 """
 
 from pydnn.graph.onnx import operators
-from pydnn.graph.onnx.model import Body, Model, Operation, Port, load
+from pydnn.graph.onnx.model import Body, Model, Operation, Port
+from pydnn.graph.onnx.parser import load
 from pydnn.graph.onnx.reader import Interrupted, Reading, parameter, read
 
 __all__ = [

@@ -15,7 +15,8 @@ from onnx.defs import OpSchema
 import pydnn.graph as G
 from pydnn.core.errors import InvalidArguments
 from pydnn.graph.onnx.known import Numbers, ints
-from pydnn.graph.onnx.model import Body, Operation, Parser, plain
+from pydnn.graph.onnx.model import Body, Operation
+from pydnn.graph.onnx.parser import Parser, plain
 from pydnn.graph.onnx.tensors import Tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from onnx import inliner
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.graph.onnx import Body, Operation, Port
-from pydnn.graph.onnx.model import Parser, opsets_of, plain
+from pydnn.graph.onnx.parser import Parser, opsets_of, plain
 from pydnn.graph.onnx.tensors import Tensors
 from pydnn.layers.importers.common import listed
 from pydnn.layers.importers.files import PathLike
