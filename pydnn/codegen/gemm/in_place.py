@@ -40,7 +40,7 @@ from pydnn.core.dtypes import Array
 from pydnn.core.memory import CACHE_LINE
 
 _ROWS_AHEAD = 12  # of the weights: no prefetcher follows a stride from page to page
-_PACKING_ROWS = 16  # packing a matrix takes about as long as multiplying so many rows by it
+_PACKING_ROWS = 28  # packing a matrix takes about as long as multiplying so many rows by it
 _EXCESS = 0.25  # how much longer than on panels a multiply-add takes
 _TOTAL_STEPS = 4  # the multiply-adds that take as long as summing a vector's lanes
 

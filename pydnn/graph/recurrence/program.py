@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from pydnn.codegen.dsl import F32, Address
+from pydnn.codegen.dsl import ENDLESS, F32, Address
 from pydnn.codegen.isa import Isa, has_near_l3, l2_bytes
 from pydnn.codegen.runtime import (
     Node,
@@ -167,7 +167,8 @@ class _Teams:
 
     def _weights(self, scan: Scan, chain: int, layer: int) -> Weights:
         allocate, job = self._scans.allocator("weights", chain, layer), self._job
-        return Weights(scan, self._scans.planning, self._isa, allocate, job.steps * job.batch)
+        rows = ENDLESS if steps_class(self._scans.steps).most is None else job.steps * job.batch
+        return Weights(scan, self._scans.planning, self._isa, allocate, rows)
 
     def _calls(self, scan: Scan, weights: Weights, team: Hashable, group: int) -> Calls:
         schedule, way, room = scan.schedule, self._way, self._room
