@@ -8,7 +8,7 @@
 
 Each run has a process of its own, and runs alternate. The time is that of the whole run after its
 imports, so it includes planning, and loading kernels from the cache, which a short run first fills.
-PyTorch gets the better of one thread and all; pydnn gets all. The score shows that both learn.
+PyTorch gets the better of one thread and all; pydnn gets all. Their scores should be alike.
 """
 
 import argparse

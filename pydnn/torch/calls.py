@@ -24,9 +24,10 @@ def by_kernels(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any,
     # Having given up on a recurrent module, `torch.compile` would try each function that it calls.
     compiler = context.set_frame_hook(None)
     try:
-        is_usual = context.is_eager() and not context.is_any_autocast_on()
-        if is_usual and (results := _usual_call(module, mode, input, hx)):
+        if context.is_usual(input) and (results := _usual_call(module, mode, input, hx)):
             return results
+        if isinstance(input, Tensor) and _has_no_kernels(module, input):
+            return ()
         if (call := as_leaf(module, input, hx)) is not None:
             return call[0], call[1]
         return run(module, mode, input, hx, has_parent=True)
@@ -34,21 +35,27 @@ def by_kernels(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any,
         context.set_frame_hook(compiler)
 
 
-def _usual_call(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any, ...]:
-    """A short way for a dense batch without dropout. `run` takes all that it refuses."""
+def _usual_call(module: nn.RNNBase, mode: str, input: Tensor, hx: Any) -> tuple[Any, ...]:
+    """A short way for dense input in f32. `run` takes all that it refuses, and names the fault."""
     states = (hx,) if mode != "lstm" else (None, None) if hx is None else hx
-    if type(input) is not Tensor or input.ndim != 3 or type(states) not in (tuple, list):
+    if type(states) not in (tuple, list):
+        return ()
+    kernels, swaps = kernels_of(*_fields(module, mode)), module.batch_first and input.ndim == 3
+    tensors = input.transpose(0, 1) if swaps else input, *states, *parameters_of(module, kernels)
+    if not (checked := recurrence.checked(kernels, tensors)):
         return ()
     if module.dropout and module.training and module.num_layers > 1:
-        return ()
-    kernels = kernels_of(*_fields(module, mode))
-    x = input.transpose(0, 1) if module.batch_first else input
-    if not (
-        results := recurrence.run_if_plain(kernels, (x, *states, *parameters_of(module, kernels)))
-    ):
-        return ()
-    y = results[0].transpose(0, 1) if module.batch_first else results[0]
+        results = _layer_by_layer(recurrence.run, kernels.stack, None, checked[2], module.dropout)
+    else:
+        results = recurrence.computed(*checked)
+    y = results[0].transpose(0, 1) if swaps else results[0]
     return y, (results[1], results[2]) if mode == "lstm" else results[1]
+
+
+def _has_no_kernels(module: nn.RNNBase, input: Tensor) -> bool:
+    """A quick look, so that other devices and float64 do not pay for `run`'s checks."""
+    weight = module._flat_weights[0]
+    return not input.is_cpu or input.dtype == getattr(weight, "dtype", None) == torch.float64
 
 
 def _fields(m: nn.RNNBase, mode: str) -> tuple[str, int, int, bool, int, int, bool, bool]:
@@ -136,7 +143,7 @@ _run_uncompiled = context.uncompiled(run)
 
 def _layer_by_layer(
     way: Way, stack: Stack, packing: Packing | None, tensors: Tensors, dropout: float
-) -> list[Tensor]:
+) -> Sequence[Tensor]:
     full, places = equations.with_states(stack, packing, tensors), stack.state_places
     x, *shared = full[: places.start]
     initial, parameters = [s.chunk(stack.layers) for s in full[places]], full[places.stop :]

@@ -13,7 +13,7 @@ from torch import _VF, Tensor, nn  # noqa: F401
 from pydnn.torch import context
 from pydnn.torch.calls import as_leaf, parameters_of
 from pydnn.torch.kernels import kernels_of
-from pydnn.torch.recurrence import densely, run_if_plain
+from pydnn.torch.recurrence import checked, computed
 
 
 class RNNCell(nn.RNNCell):
@@ -47,21 +47,11 @@ class LSTMCell(nn.LSTMCell):
 
 def _step(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Sequence[Tensor]:
     """The next states, or nothing if this is a call for the parent's `forward`."""
-    if not context.is_eager() or context.is_any_autocast_on():
-        return ()
     states = (hx,) if mode != "lstm" else (None, None) if hx is None else hx
-    if not isinstance(states, tuple | list):
-        return _as_leaf(cell, mode, input, hx)
-    kernels = kernels_of(mode, cell.input_size, cell.hidden_size, cell.bias, 0, 1, False, True)
-    tensors = (input, *states, *parameters_of(cell, kernels))
-    if results := run_if_plain(kernels, tensors):
-        return results
-    if all(x is None or (context.has_memory(x) and context.is_supported(x)) for x in tensors):
-        return run_if_plain(kernels, densely(tensors))
-    return _as_leaf(cell, mode, input, hx)
-
-
-def _as_leaf(cell: nn.RNNCellBase, mode: str, input: Any, hx: Any) -> Sequence[Tensor]:
+    if context.is_usual(input) and type(states) in (tuple, list):
+        kernels = kernels_of(mode, cell.input_size, cell.hidden_size, cell.bias, 0, 1, False, True)
+        arguments = checked(kernels, (input, *states, *parameters_of(cell, kernels)))
+        return computed(*arguments) if arguments else ()
     if (call := as_leaf(cell, input, hx)) is None:
         return ()
     return (call[0], call[1]) if mode == "lstm" else (call,)

@@ -4,6 +4,8 @@ Kernels that read memory by address are invisible to tracers, counters and trans
 no public way to ask about most of those, so the private calls are gathered here.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
@@ -15,7 +17,6 @@ TYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_CLASSES = (Tensor, nn.Parameter)
 
 _C = torch._C
-is_any_autocast_on = _C._is_any_autocast_enabled
 set_frame_hook = _C._dynamo.eval_frame.set_eval_frame
 uncompiled = _disable_dynamo  # unlike `torch.compiler.disable`, it imports nothing yet
 
@@ -29,6 +30,12 @@ def is_eager() -> bool:
         or _C._get_tracing_state()
         or (_C._is_torch_function_mode_enabled() and _has_function_mode())
     )
+
+
+def is_usual(input: Any) -> bool:
+    """Whether this is an eager call in f32 on the CPU, as far as its input tells."""
+    is_plain = is_eager() and type(input) in PLAIN_CLASSES and input.dtype is torch.float32
+    return is_plain and input.is_cpu and not _C._is_any_autocast_enabled()
 
 
 def hides_operators() -> bool:

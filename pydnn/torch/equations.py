@@ -30,6 +30,10 @@ def compute(
         else:
             results = [_BUILTIN_CELLS[stack.mode](*rows, *parameters)]
         return [result.view(states[0].shape) for result in results]
+    if x.ndim == 2 and packing is None:
+        count = stack.state_places.stop
+        batched = [tensor.unsqueeze(1) for tensor in [x, *rest][:count]]
+        return [result.squeeze(1) for result in compute(stack, None, batched + parameters)]
     if 0 in x.shape[:-1]:
         zero = sum(tensor[:0].sum() for tensor in (x, *rest))  # which gives each a gradient
         y = x.new_zeros(*x.shape[:-1], stack.directions * stack.outputs)
@@ -48,7 +52,7 @@ def with_states(
     x, given = tensors[0], [tensor for tensor in tensors if tensor is not None]
     if x is None or len(given) == len(tensors):
         return given
-    rows = packing.sizes[1:2] if packing else x.shape[-2:-1]
+    rows = packing.sizes[1:2] if packing else x.shape[0 if stack.is_cell else 1 : -1]
     leading = rows if stack.is_cell else (stack.layers * stack.directions, *rows)
     zeros, first = [x.new_zeros(*leading, n) for n in stack.state_widths], stack.state_places.start
     return given[:first] + zeros + given[first:]

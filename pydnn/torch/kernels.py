@@ -54,7 +54,7 @@ class Kernels:
             return Batch(self, packing.sizes[2:], "packed", packing) if packing.sizes[2] else None
         key = x.shape, "time_first" if x.is_contiguous() else _order_of(x)
         if (batch := self._recent.get(key)) is None:
-            if x.ndim not in ((1, 2) if self.stack.is_cell else (3,)) or not x.numel():
+            if x.ndim not in ((1, 2) if self.stack.is_cell else (2, 3)) or not x.numel():
                 return None
             if len(self._recent) >= _MOST_BATCHES:
                 self._recent.clear()
@@ -79,9 +79,10 @@ class Batch:
             self._sizes: Shape = 1, total, total
             self._results = states = [(*axes, width) for width in stack.state_widths]
         else:
-            self._sizes = packing.sizes if packing else (*axes, total)
+            rows = packing.sizes[1:2] if packing else axes[1:]
+            self._sizes = packing.sizes if packing else (axes[0], math.prod(rows), total)
             count = stack.layers * stack.directions
-            states = [(count, self._sizes[1], width) for width in stack.state_widths]
+            states = [(count, *rows, width) for width in stack.state_widths]
             self._results = [(*axes, stack.directions * stack.outputs), *states]
         self._state, self._tables = stack.state_places.start, packing.tables if packing else (0, 0)
         inputs = [(*axes, stack.channels), (*axes, 1)][: self._state]

@@ -13,18 +13,26 @@ from pydnn.torch.stack import Stack
 
 
 def run(stack: Stack, packing: Packing | None, tensors: Tensors) -> Sequence[Tensor]:
-    """The results, for tensors in f32 with any strides."""
-    results = run_if_plain(kernels_of(*stack), densely(tensors), packing)
-    return results or equations.compute(stack, packing, tensors)
+    """The results, for tensors in f32 of the right shapes."""
+    call = checked(kernels_of(*stack), tensors, packing)
+    return computed(*call) if call else equations.compute(stack, packing, tensors)
 
 
-def run_if_plain(
-    kernels: Kernels, tensors: Sequence[Any], packing: Packing | None = None
-) -> Sequence[Tensor]:
-    """The results, with gradients if any tensor wants them. Nothing if one is not plain."""
-    batch = kernels.batch(tensors[0], packing)
-    if batch is None or (addresses := batch.addresses(tensors)) is None:
-        return ()
+def checked(
+    kernels: Kernels, tensors: Sequence[Any], packing: Packing | None = None, may_copy: bool = True
+) -> tuple[Batch, list[int], Tensors] | None:
+    """None if an argument is no plain tensor in f32 of the right shape, or the batch is empty."""
+    if (batch := kernels.batch(tensors[0], packing)) is None:
+        return None
+    if addresses := batch.addresses(tensors):
+        return batch, addresses, tensors
+    if may_copy and all(map(_is_plain_or_none, tensors)):
+        return checked(kernels, densely(tensors), packing, may_copy=False)
+    return None
+
+
+def computed(batch: Batch, addresses: list[int], tensors: Sequence[Any]) -> Sequence[Tensor]:
+    """The results, with gradients if any tensor wants them."""
     if torch.is_grad_enabled():
         for tensor in reversed(tensors):
             if tensor is not None and tensor.requires_grad:
@@ -38,6 +46,12 @@ def densely(tensors: Tensors) -> list[Tensor | None]:
         x if x is None or is_dense(x, index == 0) else x.resolve_neg().contiguous()
         for index, x in enumerate(tensors)
     ]
+
+
+def _is_plain_or_none(x: Any) -> bool:
+    return x is None or (
+        context.has_memory(x) and x.is_cpu and x.dtype is torch.float32 and not x.is_nested
+    )
 
 
 class _Recurrence(torch.autograd.Function):
@@ -57,7 +71,7 @@ class _Recurrence(torch.autograd.Function):
         first, results = batch.first_parameter, None
         if not torch.is_grad_enabled() and context.is_eager():
             results = batch.backward(tensors, workspace, grads, wanted, totals)
-            if not results and all(grad is None or context.has_memory(grad) for grad in grads):
+            if not results and all(map(_is_plain_or_none, grads)):
                 results = batch.backward(tensors, workspace, densely(grads), wanted, totals)
         if not results:
             results = equations.differentiate(batch.stack, batch.packing, tensors, grads, wanted)

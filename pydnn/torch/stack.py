@@ -6,7 +6,8 @@ Everything below the modules takes a `Stack` and one list of tensors:
     then the parameters in PyTorch's order
 
 and gives y [T, N, D·P] and the final states. States that are None stand for zeros. In a packed
-batch, one axis takes the place of T and N. A cell has neither the first axes nor y, and may lack N.
+batch, one axis takes the place of T and N. A cell has neither the first axes nor y.
+One sequence may come without the axis N.
 """
 
 from collections.abc import Sequence

@@ -128,6 +128,16 @@ def test_second_derivatives_of_a_packed_stack(kind):
     assert torch.autograd.gradgradcheck(call, data, fast_mode=True)
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "LSTMCell"])
+def test_a_recorded_gradient_without_a_batch_axis(kind):
+    x = torch.randn(5 if "Cell" in kind else (3, 5), requires_grad=True)
+    got, want = (
+        torch.autograd.grad(module(x)[0].sin().sum(), x, create_graph=True)
+        for module in twins(kind, 5, 8)
+    )
+    assert_agree(got, want)
+
+
 def test_a_tensor_that_is_given_twice_counts_once_in_a_recorded_gradient():
     (ours, theirs), x = twins("LSTM", 4, 4), torch.randn(1, 2, 4, requires_grad=True)
     got, want = (
