@@ -33,7 +33,7 @@ def nothing(**sizes):
 
 def test_the_shipped_cells_are_right():
     run = benchdnn("--scan --batch=smoke")
-    assert run.statuses == ["PASSED"] * (2 * len(CELLS) + 1), run.out
+    assert run.statuses == ["PASSED"] * (len(CELLS) + 1), run.out
 
 
 def test_a_users_cell(tmp_path, monkeypatch):

@@ -100,8 +100,16 @@ ABSOLUTE = {"sin": 2e-6, "cos": 2e-6, "tanh": 5e-7, "logistic": 3e-7, "softplus"
 
 
 def test_every_entry_has_a_case():
-    # Only passes make these, from the products.
-    lowered = {"contiguous", "panel_product"}
+    # Only passes make these, and the tests of those passes cover them.
+    lowered = {
+        "contiguous",
+        "panel_product",
+        "products",
+        "operand",
+        "gate",
+        "rounded",
+        "column_sums",
+    }
     assert G.TABLE.keys() - lowered == CASES.keys() | {"parameter", "item"}
     for op, case in CASES.items():
         shape = (3, 5 if op == "matmul" else symbol("n") + 1)
@@ -143,7 +151,7 @@ def test_generated_code(op):
             is_summed = G.TABLE[op].kind in ("reduce", "product")
             absolute = 2e-5 if is_summed else ABSOLUTE.get(op, 1e-36)
             np.testing.assert_allclose(got, want, rtol=1e-5, atol=absolute)
-    assert op == "scan" or all(step.is_native for step in runner.profile(arrays))
+    assert all(step.is_native for step in runner.profile(arrays))
 
 
 @pytest.mark.parametrize("op", [op for op in DERIVED if op not in ("detach", "cast")])

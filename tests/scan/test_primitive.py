@@ -17,7 +17,7 @@ from tests.support.scans import assert_close, both_passes, desc_of, normed, norm
 DESC = normed_desc(T=4, MB=3, with_lengths=True)
 WEIGHTS = "W", "U", "gain"
 
-each_impl = pytest.mark.parametrize("impl", [None, "ref"])
+each_impl = pytest.mark.parametrize("impl", ["jit", "ref"])
 
 
 def test_tensors():
