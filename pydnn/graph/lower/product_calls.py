@@ -22,6 +22,7 @@ from pydnn.codegen.isa import Isa, l2_bytes
 from pydnn.codegen.runtime import Tensor, dense_strides, useful_threads
 from pydnn.core.arithmetic import Interval, ceil_div, divide, round_up
 from pydnn.core.dtypes import DataType
+from pydnn.core.memory import CACHE_LINE
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.lower.buffers import COUNTING, Locate, View
 from pydnn.graph.lower.context import Context
@@ -119,10 +120,10 @@ class _Gemm:
 
 
 def product_cycles(nest: Nest, context: Context) -> Dim:
-    """Without the time that weights take to arrive. A thread that has slept has none of them in its
-    cache, so that is no reason to wake it."""
+    """What a second thread could save. One that has slept has no weights in its cache, so the time
+    that those take to arrive counts for little."""
     gemm = _Gemm(nest, context)
-    return gemm.arithmetic(gemm.rows, gemm.columns, gemm.groups)
+    return gemm.arithmetic(gemm.rows, gemm.columns, gemm.groups) + nest.weight_bytes // CACHE_LINE
 
 
 def product_tasks(nest: Nest, context: Context, locate: Locate) -> list[list[Call]]:

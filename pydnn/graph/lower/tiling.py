@@ -89,7 +89,8 @@ def _along(nest: Nest, sizes: list[int], axis: int, isa: Isa) -> Tiling:
     results = total / math.prod(sizes[a] for a in nest.axes(Role.REDUCED))
     cycles = _CALL + total / used * body + total / size * _LOOP
     if nest.roles[axis] is Role.REDUCED:
-        cycles += results * (_ACROSS_LANES + _work(nest.epilogue))
+        # Scalar work is quicker, and overlaps with the next result's loop.
+        cycles += results * (_ACROSS_LANES + _work(nest.epilogue) / 4)
     else:
         cycles += results / used * per_vector(nest.epilogue)
     most = _CHEAP_BODY * (2 if nest.epilogue else 1)
