@@ -8,10 +8,13 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from pydnn.graph.node import Node, Operand
 from pydnn.graph.operators.elementwise import expm1, logistic, relu, softplus, tanh, where
+
+Kind: TypeAlias = Literal["rnn", "lstm", "gru", "lbr_gru"]
+"""The last is linear before reset: the GRU of PyTorch and cuDNN."""
 
 _SOFTSIGN_IS_ONE = 1e30  # beyond this, ∞/∞ would give NaN
 
@@ -89,8 +92,7 @@ class Advanced(NamedTuple):
 
 @dataclass(frozen=True)
 class Cell:
-    kind: Literal["rnn", "lstm", "gru", "lbr_gru"]
-    """"lbr" is linear before reset: the GRU of PyTorch and cuDNN."""
+    kind: Kind
     functions: Sequence[Function] = ()
     """One for each gate, and an LSTM's last for c. By default, the usual ones."""
     clip: Operand | None = None

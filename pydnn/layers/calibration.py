@@ -78,10 +78,12 @@ class Calibration:
 
     def _weight_scales(self, stretch: Array) -> list[Array]:
         """For each cell [G, H], when the rows of its input weights grow by `stretch`."""
-        return _scales([
-            _peaks(weights["weights_layer"] * stretch[:, None, None], weights["weights_iter"])
-            for weights in (cell.weights for cell in self._cells)
-        ])  # fmt: skip
+        return _scales(
+            [
+                _peaks(weights["weights_layer"] * stretch[:, None, None], weights["weights_iter"])
+                for weights in (cell.weights for cell in self._cells)
+            ]
+        )
 
     def _quantized(self, input_map: InputMap) -> list[Cell]:
         stretch = 1 / input_map.scale.astype(np.float64)

@@ -79,12 +79,22 @@ class Cell:
                 f"attr: expected scales with u8 and s8, and only then; got {attr} with {data}"
             )
         self._desc = RnnDesc.from_sizes(
-            kind, T=1, MB=1, SLC=C, DHC=H, dtype=data,
+            kind,
+            T=1,
+            MB=1,
+            SLC=C,
+            DHC=H,
+            dtype=data,
             DIC=H if weights_projection is None else given["weights_projection"].shape[1],
-            with_bias=bias is not None, with_peephole=weights_peephole is not None,
-            with_projection=weights_projection is not None, activation=activation, alpha=alpha,
-            activations=activations, clip=clip, input_forget=input_forget,
-        )  # fmt: skip
+            with_bias=bias is not None,
+            with_peephole=weights_peephole is not None,
+            with_projection=weights_projection is not None,
+            activation=activation,
+            alpha=alpha,
+            activations=activations,
+            clip=clip,
+            input_forget=input_forget,
+        )
         self._weights = {name: self._converted(name, array) for name, array in given.items()}
         self._widths = (self.units, H)[: self.kind.states]
         self._initial = None if initial is None else self._checked_initial(initial)
@@ -116,12 +126,17 @@ class Cell:
         """The rest of what makes this cell: `Cell(**cell.weights, **cell.options)` is a copy."""
         desc, rows = self._desc, vars(self._input_map) if self._input_map else {}
         return {
-            "kind": desc.cell, "activation": desc.activation, "alpha": desc.alpha,
-            "activations": desc.activations, "clip": desc.clip, "input_forget": desc.input_forget,
-            "initial": self._initial, "dtype": desc.dtype,
+            "kind": desc.cell,
+            "activation": desc.activation,
+            "alpha": desc.alpha,
+            "activations": desc.activations,
+            "clip": desc.clip,
+            "input_forget": desc.input_forget,
+            "initial": self._initial,
+            "dtype": desc.dtype,
             "attr": None if desc.dtype.is_float and self._attr == Attr() else self._attr,
             **{f"input_{name}": row for name, row in rows.items()},
-        }  # fmt: skip
+        }
 
     @property
     def macc(self) -> int:

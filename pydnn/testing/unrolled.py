@@ -41,12 +41,19 @@ class Unrolled:
         self._desc, self._loops = desc, loops
         self._states = ("iter", "iter_c")[: cell.states]
         step = RnnDesc.from_sizes(
-            cell, **desc.sizes._replace(T=1)._asdict(), dtype=desc.dtype, alpha=desc.alpha,
-            activation=desc.activation, activations=desc.activations, clip=desc.clip,
-            input_forget=desc.input_forget, linear_scales=desc.linear_scales,
-            with_bias=bool(desc.bias), with_peephole=bool(desc.weights_peephole),
+            cell,
+            **desc.sizes._replace(T=1)._asdict(),
+            dtype=desc.dtype,
+            alpha=desc.alpha,
+            activation=desc.activation,
+            activations=desc.activations,
+            clip=desc.clip,
+            input_forget=desc.input_forget,
+            linear_scales=desc.linear_scales,
+            with_bias=bool(desc.bias),
+            with_peephole=bool(desc.weights_peephole),
             with_projection=bool(desc.weights_projection),
-        )  # fmt: skip
+        )
         self._ops = Numerics(step, attr, np.dtype(np.float64))
         self._layout = WorkspaceLayout.of(step, is_training=True)
 

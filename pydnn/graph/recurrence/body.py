@@ -6,7 +6,7 @@ threads. Its arguments are `views`, and for each port in `places` an offset and 
 
 import functools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from pydnn.codegen.dsl import (
     F32,
@@ -35,6 +35,9 @@ from pydnn.graph.operators.elementwise import element_of
 from pydnn.graph.operators.reductions import COMBINE, identity
 from pydnn.graph.recurrence.rows import Row
 
+Walk: TypeAlias = Literal["dense", "padded", "same", "strided", "gate"]
+"""How columns lie. Padded ones have room for whole vectors, and a gate is in a tile's order."""
+
 _REDUCTIONS = {combine: reduction for reduction, combine in COMBINE.items()}
 
 
@@ -45,8 +48,7 @@ class Port(NamedTuple):
     rows: Literal["none", "own", "callers", "packed"]
     """Whether the view is a bare address, one of the engine's buffers, any `View`, or packed."""
     storage: Format | Type
-    columns: Literal["dense", "padded", "same", "strided", "gate"]
-    """"padded" has room for whole vectors, and "gate" is in the order of a tile's sums."""
+    columns: Walk
     gate: tuple[int, int] = (0, 1)
     """Which, of how many."""
     is_far: bool = False

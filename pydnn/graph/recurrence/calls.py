@@ -72,7 +72,7 @@ class Calls:
         if part and not is_divided and stage not in self._sharing.repeated:
             return []
         body, arguments, width = self.bound(stage, part, moment)
-        columns = self.columns(int(width), part) if is_divided else range(width)  # type: ignore[arg-type]
+        columns = self.columns(int(width), part) if is_divided else range(int(width))
         rows = self.memory.rows._replace(span=span) if has_rows(stage.stores[0].value) else Rows()
         arguments |= {"rows": rows, "columns": columns}
         if not columns:
@@ -180,9 +180,7 @@ class Calls:
         to, value, *_ = stage.stores[0]
         uses = [product.lefts for product in self.schedule.products if to in product.lefts]
         source = memory.place(value.inputs[0])
-        is_plain = (source.storage, value.attrs["format"], source.strides) == (F32_FORMAT,) * 2 + (
-            (4,),
-        )
+        is_plain = source.storage == value.attrs["format"] == F32_FORMAT and source.strides == (4,)
         if not is_plain or source.rows != "callers" or any(len(lefts) > 1 for lefts in uses):
             return False
         view = source.view.plus(source.offset)

@@ -12,7 +12,7 @@ from pydnn.codegen.runtime import Tensor, parallel, useful_threads
 from pydnn.core.arithmetic import Interval, divide
 from pydnn.core.sizes import Dim
 from pydnn.graph.node import Node, apply, constant, full, parameter, volume
-from pydnn.graph.recurrence.body import Body, Load, Port, Put
+from pydnn.graph.recurrence.body import Body, Load, Port, Put, Walk
 from pydnn.graph.recurrence.equations import base_of, has_rows
 from pydnn.graph.recurrence.kernels import loop_nest
 from pydnn.graph.recurrence.memory import Place, storage_of
@@ -48,6 +48,7 @@ def bound(
     def port(number: int) -> Port:
         place, gate, step = places[number], gates[number], steps[number]
         is_load = number < len(loads)
+        columns: Walk
         if gate:
             columns = "gate"
         elif step == 0 and (is_load or width != 1):
@@ -58,7 +59,7 @@ def bound(
             columns = "strided"
         view = views.index(_memory(operands[number]))
         is_far = place.is_far and bool(loop.products)
-        return Port(view, place.rows, place.storage, columns, gate or (0, 1), is_far)  # type: ignore[arg-type]
+        return Port(view, place.rows, place.storage, columns, gate or (0, 1), is_far)
 
     def put(number: int, store: Store) -> Put:
         combine = store.combine or ("add" if base_of(store.to) in adds_to else None)

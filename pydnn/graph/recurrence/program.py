@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from pydnn.codegen.compile import Call
 from pydnn.codegen.dsl import ENDLESS, F32, Address
 from pydnn.codegen.isa import Isa, has_near_l3, l2_bytes
 from pydnn.codegen.runtime import (
@@ -238,4 +239,5 @@ class _Teams:
             kernel.load()
         for to in map(calls.memory.weights.tensor, calls.schedule.sums):
             for node in (*added_up(self._isa, to, [to], 1), *self._zeros([(to.address, 2)])):
-                node.kernel.load()  # type: ignore[union-attr]
+                assert isinstance(node, Call)
+                node.kernel.load()

@@ -31,9 +31,8 @@ class Sharing:
         loops = [stage for stage in schedule.ahead if isinstance(stage, Loop)]
         made = {access.memory for loop in loops for access in _accesses(loop) if access.writes}
         later = (*schedule.step, *schedule.behind)
-        self.is_plain_ahead = all(
-            isinstance(stage, Loop) for stage in schedule.ahead[: len(loops)]
-        ) and made.isdisjoint(access.memory for stage in later for access in _accesses(stage))
+        read = {access.memory for stage in later for access in _accesses(stage)}
+        self.is_plain_ahead = schedule.ahead[: len(loops)] == tuple(loops) and not made & read
         """Whether only products leave the work ahead. It can then be cut in slices, and each part
         prepares their lefts for itself, which is little work and spares a meeting."""
         self.repeated = set(loops) if self.is_plain_ahead else set()

@@ -18,7 +18,7 @@ from pydnn.graph.recurrence.kernels import single_row_steps
 from pydnn.graph.recurrence.outers import outer_tasks
 from pydnn.graph.recurrence.partition import Partition, work_of, wraps
 from pydnn.graph.recurrence.rows import View
-from pydnn.graph.recurrence.sharing import between_meetings, sharing_of
+from pydnn.graph.recurrence.sharing import Access, between_meetings, sharing_of
 from pydnn.graph.recurrence.stages import Loop, Multiply
 
 
@@ -83,16 +83,12 @@ class Timeline:
         """With no loop, a part need not wait for the others before it delivers its own columns."""
         new_of = {old: new for new, old in self._schedule.olds.items()}
         alternating = sharing_of(self._schedule).alternating
-        end = [
-            Task(
-                nodes,
-                [
-                    a._replace(memory=new_of[a.memory]) if a.memory in alternating else a
-                    for a in accesses
-                ],
-            )
-            for nodes, accesses in self._end
-        ]
+
+        def written(access: Access) -> Access:
+            x = access.memory
+            return access._replace(memory=new_of[x]) if x in alternating else access
+
+        end = [Task(nodes, [*map(written, accesses)]) for nodes, accesses in self._end]
         return self._together([*self._begin, *self._ahead, *self._step, *self._behind, *end])
 
     def _first_chunks(self) -> list[Task]:
@@ -145,13 +141,15 @@ class Timeline:
 
     def _single_row(self) -> list[Node]:
         calls, schedule, chunk = self._calls, self._schedule, self._chunk
-        stages = [call.arguments for task in self._step for call in task.nodes(0)]  # type: ignore[union-attr]
+        stages = [
+            call.arguments for stage in schedule.step for call in calls.of(stage, 1, "step", 0)
+        ]
         sums = [stage.to for stage in schedule.ahead if isinstance(stage, Multiply)]
         foreign, size = View(NOWHERE), 0
         if self._way.is_fed and sums:  # two steps are time enough for the way from another core
             view = calls.memory.place(sums[0]).view
             assert isinstance(view, View)
-            foreign, size = view.plus(2 * view.pitch), view.pitch  # type: ignore[assignment]
+            foreign, size = view.plus(2 * view.pitch), int(view.pitch)
         steps = self.single_row_kernel()(
             stages=stages, span=chunk, steps=self._steps, foreign=foreign, foreign_size=size
         )

@@ -17,7 +17,7 @@ from pydnn.core.dtypes import DataType
 from pydnn.core.prop import Prop
 from pydnn.core.reorder import scale_array
 from pydnn.graph import ROWS, Node, constant, full, narrow, parameter, reshape
-from pydnn.graph.cells import Advanced, Cell, Function, Weights
+from pydnn.graph.cells import Advanced, Cell, Function, Kind, Weights
 from pydnn.graph.recurrence import (
     Carry,
     Numerics,
@@ -33,6 +33,15 @@ from pydnn.rnn.activations import Activation
 from pydnn.rnn.kinds import CellKind
 from pydnn.rnn.problem import SCALINGS, RnnProblem
 from pydnn.rnn.tensors import DESTINATIONS, WEIGHTS
+
+_KINDS: dict[CellKind, Kind] = {
+    CellKind.vanilla_rnn: "rnn",
+    CellKind.lstm: "lstm",
+    CellKind.gru: "gru",
+    CellKind.augru: "gru",
+    CellKind.lbr_gru: "lbr_gru",
+    CellKind.lbr_augru: "lbr_gru",
+}
 
 
 class Layer(NamedTuple):
@@ -158,7 +167,6 @@ class _Equations:
 
     def _narrow_cell(self, weights: Weights, precision: Precision) -> _NarrowCell:
         desc, attr = self._desc, self._problem.attr
-        kind = "lbr_gru" if desc.cell.is_lbr else "gru" if desc.cell.is_gru else "rnn"
         is_exact = attr.exact_state and not desc.dtype.is_float
         types = {
             "h": DataType.f32 if is_exact else desc.dtype,
@@ -166,7 +174,7 @@ class _Equations:
             "operand": desc.dtype,
         }
         cell = _NarrowCell(
-            "lstm" if desc.cell is CellKind.lstm else kind,  # type: ignore[arg-type]
+            _KINDS[desc.cell],
             [self._function(index, function) for index, function in enumerate(desc.functions)],
             None if desc.clip is None else self._number("clip", desc.clip),
             desc.input_forget,
