@@ -113,7 +113,7 @@ class Node:
     def number(self) -> float | None:
         """What every element is, if the node is one constant, broadcast."""
         if self.op == "constant" and self.size == 1:
-            return self.attrs["value"].array.item()  # type: ignore[no-any-return]
+            return self.attrs["value"].array.item()
         return self.inputs[0].number if self.kind == "view" else None
 
     def on(self, *inputs: "Node") -> "Node":
@@ -294,7 +294,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def volume(shape: Iterable[Dim]) -> Dim:
-    return math.prod(shape)  # type: ignore[type-var]
+    return math.prod(shape)
 
 
 def with_axis(shape: Shape, axis: int, size: Dim) -> Shape:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -284,9 +284,8 @@ def _template(cls: type[RnnDesc], cell: str, direction: str, dtype: str, *rest: 
         for name, dims in shapes(kind, Direction.parse("direction", direction), sizes).items()
         if present.get(name, True)
     }
-    return cls(
-        kind, direction=direction, **{name: given[name] for name in FUNCTION_OPTIONS} | tensors
-    )
+    options: dict[str, Any] = {name: given[name] for name in FUNCTION_OPTIONS}
+    return cls(kind, direction=direction, **options, **tensors)
 
 
-_remembered_template = functools.lru_cache(256, typed=True)(_template)
+_remembered_template: Callable[..., RnnDesc] = functools.lru_cache(256, typed=True)(_template)

@@ -92,7 +92,7 @@ _entry("multiply", _NUMBERS, np.multiply, lambda a, b: a * b, lambda g, y, a, b:
 _entry("divide", _FLOATS, np.divide, lambda a, b: a / b, lambda g, y, a, b: [g / b, -(g / b) * y])
 _entry("negative", _NUMBERS, np.negative, lambda x: -x, lambda g, y, x: [-g])
 _entry("abs", _NUMBERS, np.abs, special.absolute, lambda g, y, x: [g * sign(x)])
-sign = _entry("sign", _NUMBERS, np.sign, special.sign, _flat)
+sign: Callable[[Node], Node] = _entry("sign", _NUMBERS, np.sign, special.sign, _flat)
 # These two round toward zero, and give 0 for an integer divisor of 0.
 quotient = _entry("quotient", _INTEGERS, _truncated, special.quotient)
 remainder = _entry("remainder", _NUMBERS, np.fmod, special.remainder)
@@ -118,7 +118,7 @@ sqrt = _unary("sqrt", np.sqrt, special.sqrt, lambda x, y: 0.5 / y)
 # The root in a norm or a standard deviation, whose slope at 0 counts as 0.
 root = _unary("root", np.sqrt, special.sqrt, lambda x, y: where(y.equals(0), 0, 0.5 / y))
 sin = _unary("sin", np.sin, special.sin, lambda x, y: cos(x))
-cos = _unary("cos", np.cos, special.cos, lambda x, y: -sin(x))
+cos: Callable[[Node], Node] = _unary("cos", np.cos, special.cos, lambda x, y: -sin(x))
 atan = _unary("atan", np.arctan, special.atan, lambda x, y: 1 / (1 + x * x))
 erf = _unary("erf", _scipy("erf"), special.erf, lambda x, y: exp(-(x * x)) * (2 / math.pi**0.5))
 tanh = _unary("tanh", np.tanh, functions.tanh, lambda x, y: 1 - y * y)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from pydnn.core import memory
 from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, equal
 from pydnn.graph.node import (
@@ -23,7 +24,7 @@ from pydnn.graph.node import (
 
 
 def dense_strides(shape: Shape) -> Shape:
-    return tuple(volume(shape[axis + 1 :]) for axis in range(len(shape)))
+    return memory.dense_strides(shape, 1)
 
 
 def strided(
@@ -211,9 +212,7 @@ def _windows_type(x: Node, axis: int, width: int, stride: int, dilation: int) ->
 
 def _windows(x: Array, axis: int, width: int, stride: int, dilation: int) -> Array:
     every = sliding_window_view(x, (width - 1) * dilation + 1, axis)
-    return every[
-        (*(slice(None),) * axis, slice(None, None, stride), ..., slice(None, None, dilation))
-    ]
+    return every[(*(slice(None),) * axis, slice(None, None, stride))][..., ::dilation]
 
 
 TABLE["windows"] = Operator(
