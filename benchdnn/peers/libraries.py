@@ -93,5 +93,5 @@ def openvino_entry(
     request = core.compile_model(graph, "CPU", config).create_infer_request()
     return Entry(
         lambda: request.infer(feed, share_inputs=True, share_outputs=True),
-        lambda: unpack(request.infer(feed).to_tuple()),
+        lambda: unpack(request.infer(feed, share_inputs=True).to_tuple()),
     )
