@@ -284,8 +284,8 @@ def _template(cls: type[RnnDesc], cell: str, direction: str, dtype: str, *rest: 
         for name, dims in shapes(kind, Direction.parse("direction", direction), sizes).items()
         if present.get(name, True)
     }
-    options: dict[str, Any] = {name: given[name] for name in FUNCTION_OPTIONS}
-    return cls(kind, direction=direction, **options, **tensors)
+    options: dict[str, Any] = {name: given[name] for name in FUNCTION_OPTIONS} | tensors
+    return cls(kind, direction=direction, **options)
 
 
 _remembered_template: Callable[..., RnnDesc] = functools.lru_cache(256, typed=True)(_template)

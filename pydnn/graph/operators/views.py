@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pydnn.core import memory
 from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, equal
 from pydnn.graph.node import (
@@ -21,10 +20,6 @@ from pydnn.graph.node import (
     volume,
     with_axis,
 )
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return memory.dense_strides(shape, 1)
 
 
 def strided(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 
 from pydnn.codegen.dsl import F32_FORMAT, Format
+from pydnn.core.memory import dense_strides
 from pydnn.graph.graph import dependents, in_order, users_of
 from pydnn.graph.node import Node, apply, broadcast
 from pydnn.graph.operators.elementwise import detach
-from pydnn.graph.operators.views import dense_strides
 from pydnn.graph.recurrence.equations import (
     Carry,
     Recurrence,

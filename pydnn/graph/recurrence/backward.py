@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from pydnn.core.memory import dense_strides
 from pydnn.graph.derivative import gradients
 from pydnn.graph.graph import dependents, in_order, replaced, users_of
 from pydnn.graph.node import Node, full
-from pydnn.graph.operators.views import dense_strides
 from pydnn.graph.recurrence.equations import (
     Carry,
     Recurrence,

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pydnn.core.memory import dense_strides
 from pydnn.core.sizes import Dim
 from pydnn.graph.graph import Graph, in_order
 from pydnn.graph.node import Node, Shape, parameter
 from pydnn.graph.operators.control import ROWS, Step
-from pydnn.graph.operators.views import dense_strides, strided
+from pydnn.graph.operators.views import strided
 
 
 class Write(NamedTuple):

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from pydnn.core.memory import dense_strides
 from pydnn.graph.graph import in_order
 from pydnn.graph.node import Node, apply, broadcast, elementwise, full, reshape, with_axis
 from pydnn.graph.operators.moves import concat
 from pydnn.graph.operators.reductions import COMBINE
-from pydnn.graph.operators.views import dense_strides, narrow
+from pydnn.graph.operators.views import narrow
 from pydnn.graph.recurrence.equations import (
     WRITES,
     Carry,

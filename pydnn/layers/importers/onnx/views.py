@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pydnn.graph as G
+from pydnn.core.memory import dense_strides
 from pydnn.core.sizes import Dim
 from pydnn.graph import Node
 from pydnn.graph.graph import in_order
-from pydnn.graph.operators.views import dense_strides
 
 
 class View(NamedTuple):
