@@ -101,7 +101,7 @@ import torch, pydnn.torch
 from torch.nn.utils.rnn import pack_sequence
 
 def growth(nn, train):
-    train(nn, 20)
+    train(nn, 100)
     open("/proc/self/clear_refs", "w").write("5")
     before = resident_megabytes()
     train(nn, 300)
@@ -114,7 +114,12 @@ def ragged(nn, T):
     x = pack_sequence([torch.ones(T, 32), *[torch.ones(2, 32)] * 255])
     nn.GRU(32, 128)(x)[0].data.square().mean().backward()
 
-for train in wide, ragged:
+def many_lengths(nn, T):
+    lstm = nn.LSTM(160, 160)
+    for length in range(5, T // 4):
+        lstm(torch.ones(length, 2, 160))[0].square().mean().backward()
+
+for train in wide, ragged, many_lengths:
     ours, theirs = growth(pydnn.torch, train), growth(torch.nn, train)
     assert ours <= 1.25 * theirs + 16, (train, ours, theirs)
 """
