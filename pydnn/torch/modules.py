@@ -119,10 +119,8 @@ class AUGRU(nn.RNNBase):
         linear_before_reset: bool = True,
         attention_scales: Literal["state", "update"] = "state",
     ) -> None:
-        super().__init__(
-            "GRU", input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional,
-            device=device, dtype=dtype,
-        )  # fmt: skip
+        options = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
         self.mode = "AUGRU"  # so that no exporter takes it for a GRU
         self.linear_before_reset = flag("linear_before_reset", linear_before_reset)
         if attention_scales not in (choices := ("state", "update")):
