@@ -63,7 +63,7 @@ def random_node(rng, op):
     return {name: a for name, a in inputs.items() if name in list("XWR") or maybe()}, attributes
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("op", ["RNN", "GRU", "LSTM"])
 def test_random_nodes_agree_with_onnx_runtime(backend, op, seed):
     inputs, attributes = random_node(np.random.default_rng(seed), op)

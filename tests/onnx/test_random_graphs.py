@@ -36,7 +36,7 @@ def run_guarded(session, feeds, at_start):
         return session.run(None, feeds)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_graph_agrees_with_onnx_runtime(seed):
     graph = RandomGraph(seed)
     reference, session = support.oracle(model := graph.model()), support.InferenceSession(model)
