@@ -13,10 +13,22 @@ from pydnn.graph.onnx import Operation
 from pydnn.graph.onnx.table import OLDEST_OPSET
 from pydnn.onnx.compiled import Call, Values
 
-_MISREAD = frozenset((
-    "BatchNormalization", "ConvTranspose", "GRU", "Hardmax", "If", "LogSoftmax", "Loop", "LRN",
-    "LSTM", "RNN", "Scan", "Softmax",
-))  # fmt: skip
+_MISREAD = frozenset(
+    (
+        "BatchNormalization",
+        "ConvTranspose",
+        "GRU",
+        "Hardmax",
+        "If",
+        "LogSoftmax",
+        "Loop",
+        "LRN",
+        "LSTM",
+        "RNN",
+        "Scan",
+        "Softmax",
+    )
+)
 """The evaluator gives wrong numbers for these, or for some of their versions or attributes."""
 
 

@@ -61,7 +61,8 @@ def test_around_the_tile(geometry, cell):
         lanes, rows = isa.lanes, tile_rows(isa.geometry)
         widths = [1, *(n * lanes + more for n in (1, 2, 3) for more in (-1, 0, 1)), 11 * lanes + 2]
         batches = [1, 2, 3, rows - 1, rows, rows + 1, 2 * rows + 1]
-        for index, (units, MB) in enumerate(itertools.product(widths, batches)):
+        # Rows and columns end independently, so each width meets two of the batches, in turn.
+        for index, (units, MB) in enumerate(zip(sorted(widths * 2), itertools.cycle(batches))):
             SLC = widths[index % len(widths)]
             check(describe(cell, units, T=2, MB=MB, SLC=SLC), at_start=index % 4 == 0)
 

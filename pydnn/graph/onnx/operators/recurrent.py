@@ -32,10 +32,18 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "softsign": ("softsign", ()),
     "softplus": ("softplus", ()),
 }
-ATTRIBUTES: dict[str, Any] = dict.fromkeys((
-    "activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size",
-    "layout", "output_sequence",
-))  # fmt: skip
+ATTRIBUTES: dict[str, Any] = dict.fromkeys(
+    (
+        "activation_alpha",
+        "activation_beta",
+        "activations",
+        "clip",
+        "direction",
+        "hidden_size",
+        "layout",
+        "output_sequence",
+    )
+)
 
 
 class Recurrence(NamedTuple):

@@ -22,9 +22,14 @@ _ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "ceil": lambda x: -G.floor(-x),
 }
 _TRANSFORMATIONS = (
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
-    "tf_half_pixel_for_nn", "tf_crop_and_resize",
-)  # fmt: skip
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
 
 
 def _real(size: Dim) -> Node:
