@@ -20,6 +20,7 @@ from pydnn.testing.report import compare
 from pydnn.testing.tolerance import largest
 
 ROUNDS = 7
+_FEWEST_ROUNDS = 3  # for a problem so slow that its calls overrun the time
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,13 @@ class Race:
         ]
         turns: dict[tuple[str, int], list[Turn]] = {key: [] for key in keys}
         seconds = task.settings.seconds / (ROUNDS * len(keys))
-        for key in keys * ROUNDS:
-            if all(turn.times for turn in turns[key]):
-                turns[key].append(self._contestant(key).take_turn(task, impl, seconds))
+        for done in range(ROUNDS):
+            spent = sum(sum(turn.times) for taken in turns.values() for turn in taken)
+            if done >= _FEWEST_ROUNDS and spent > task.settings.seconds:
+                break
+            for key in keys:
+                if all(turn.times for turn in turns[key]):
+                    turns[key].append(self._contestant(key).take_turn(task, impl, seconds))
 
         ours = turns.pop(keys[0])
         if not ours[-1].times:

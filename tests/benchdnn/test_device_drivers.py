@@ -20,7 +20,7 @@ def plant(monkeypatch):
 
         def faulty(self, tensors, *rest):
             run(self, tensors, *rest)
-            if tensors[name].size:
+            if name in tensors and tensors[name].size:  # packing runs this way too
                 tensors[name].flat[index] += error
 
         monkeypatch.setattr(NativeExecutor, "run", faulty)

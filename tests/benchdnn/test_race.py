@@ -21,7 +21,7 @@ ROWS = [
 def staged(monkeypatch):
     """Races against `turn(who, threads, round)`. Gives the race, its failures and its turns."""
 
-    def stage(turn):
+    def stage(turn, seconds=1e6):
         order = []
 
         class Staged:
@@ -38,10 +38,17 @@ def staged(monkeypatch):
         monkeypatch.setattr(pydnn, "get_num_threads", lambda: 4)
         monkeypatch.setattr(libraries, "how_to_install", lambda peer: None)
         [task] = Script(["--rnn", "--mode=P", "--peers=torch", "sic4"]).tasks()
+        monkeypatch.setattr(type(task.settings), "seconds", property(lambda self: seconds))
         field = Race(print)
         return field.run(task, None)[1], field.rows[0], order
 
     return stage
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(1, 3), (13, 5), (100, race.ROUNDS)])
+def test_a_slow_problem_gets_fewer_rounds(staged, seconds, rounds):
+    *_, order = staged(lambda *_: Turn([1], {"y": np.ones(3)}), seconds)
+    assert len(order) == 3 * rounds
 
 
 def test_turns_alternate_and_a_peer_gets_its_better_thread_count(staged):
