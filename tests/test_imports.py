@@ -25,7 +25,10 @@ LEVELS = {
         "passes __init__",
     ],
     "pydnn.frontends": ["einsum", "tracing onnx"],
-    "pydnn.lower": ["emit", "nests", "scans", "pipeline scan_steps", "control", "graphs", "model"],
+    "pydnn.lower": [
+        "emit", "nests", "scans", "pipeline scan_steps systems", "loops", "control", "graphs",
+        "model",
+    ],
 }  # fmt: skip
 HOST = ("pydnn.codegen.host", "pydnn.codegen.runtime")
 FILES = {

@@ -1,6 +1,7 @@
 """The words that programs, the walker and kernels agree on. Each has 64 bits.
 
 A call's memory holds its `Status`, the plan's table, the address of each buffer, and the scratch.
+The last buffers are the cursors, whose addresses the program sets itself.
 Kernels and constants have negative buffer numbers, which reach back into the table. So a program's
 words hold no address. A kernel is `kernel(arguments, buffers, step)`, and returns nothing.
 """
@@ -116,6 +117,7 @@ class Tag(enum.IntEnum):
     TEAM = 4
     """Commands that all threads walk: only `PARALLEL`, and loops without a condition."""
     PAUSE = 5
+    AIM = 6
 
 
 class LoopWord(enum.IntEnum):
@@ -140,6 +142,15 @@ class BranchWord(enum.IntEnum):
     OTHERWISE = 4
     """Where the second arm begins, from the start of the command."""
     THEN = 5
+
+
+class AimWord(enum.IntEnum):
+    """The fields of an `Aim`, with two words for each address."""
+
+    CURSOR = 2
+    FIRST = 4
+    PITCH = 6
+    PERIOD = 7
 
 
 class ParallelWord(enum.IntEnum):

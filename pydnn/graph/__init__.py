@@ -36,7 +36,7 @@ from pydnn.graph.node import (
     parameter,
     reshape,
 )
-from pydnn.graph.operators.control import ROWS, Step, branch, loop, scan
+from pydnn.graph.operators.control import ROWS, Step, branch, for_any_rows, loop, scan, sweep
 from pydnn.graph.operators.elementwise import (
     atan,
     cast,
@@ -70,6 +70,8 @@ from pydnn.graph.operators.leaves import iota, size_value
 from pydnn.graph.operators.moves import concat, gather, pad, scatter, valid_indices
 from pydnn.graph.operators.products import conv
 from pydnn.graph.operators.reductions import cumsum, reduce
+from pydnn.graph.operators.surrogates import surrogate
+from pydnn.graph.operators.systems import solve
 from pydnn.graph.operators.tiles import rounded
 from pydnn.graph.operators.views import narrow, split, transpose, transposed, windows
 
@@ -103,6 +105,7 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "for_any_rows",
     "full",
     "gather",
     "gelu",
@@ -140,10 +143,13 @@ __all__ = [
     "size_value",
     "softmax",
     "softplus",
+    "solve",
     "split",
     "sqrt",
     "stack",
     "standardize",
+    "surrogate",
+    "sweep",
     "tanh",
     "transpose",
     "transposed",

@@ -1,9 +1,9 @@
 """Reverse-mode differentiation: one walk, over the pullbacks of the operator table."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pydnn.core.errors import Unimplemented
-from pydnn.graph.graph import dependents, in_order
+from pydnn.graph.graph import dependents, in_order, users_of
 from pydnn.graph.node import Node
 
 
@@ -49,3 +49,35 @@ def gradients_through_time(
         if reached <= live:
             return found
         live |= reached
+
+
+def worth_saving(
+    forward: Sequence[Node], states: Sequence[Node], backward: Sequence[Node]
+) -> list[Node]:
+    """Elementwise work is done again. The rest is saved, as far down its chain of sole users as
+    the backward pass allows: a gate rather than the two products that make it.
+
+    `forward` has the nodes that may differ from step to step, in order.
+    """
+    users, is_forward = users_of(forward), set(forward)
+    read = is_forward.intersection(in_order(backward, is_forward))
+    saved = set(states)
+    for x in forward:
+        if x.kind in ("product", "reduce"):
+            while x not in read and [user.kind for user in users[x]] == ["elementwise"]:
+                if (user := users[x][0]).dtype.kind != "f":
+                    break
+                x = user
+            saved.add(x)
+    return [x for x in in_order(backward, saved) if x in saved]
+
+
+def terms_of(x: Node, is_open: Callable[[Node], bool] = lambda x: True) -> list[Node]:
+    """The terms of a sum, in order. An inner sum counts as one, unless it `is_open`."""
+    terms, stack = [], [x]
+    while stack:
+        if (node := stack.pop()).op == "add" and (node is x or is_open(node)):
+            stack += reversed(node.inputs)
+        else:
+            terms.append(node)
+    return terms

@@ -1,12 +1,13 @@
 """Graphs, and the walks that every pass is made of."""
 
+import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim, Size, substitute
-from pydnn.graph.node import Node, Type, apply
+from pydnn.graph.node import Node, Type, apply, parameter
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ class Graph:
         """With these in place of symbols."""
         new: dict[Node, Node] = {}
         for node in in_order([*self.inputs, *self.outputs]):
-            attrs = {name: with_sizes(value, sizes) for name, value in node.attrs.items()}
-            new[node] = apply(node.op, *(new[x] for x in node.inputs), **attrs)
+            new[node] = resized(node, [new[x] for x in node.inputs], sizes)
         return Graph(tuple(new[x] for x in self.inputs), tuple(new[x] for x in self.outputs))
 
     def __call__(self, *arguments: Node) -> list[Node]:
@@ -99,6 +99,41 @@ def replaced(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[N
         if node not in replacements:
             new[node] = node.on(*(new[x] for x in node.inputs))
     return [new[root] for root in roots]
+
+
+def invariants(roots: Sequence[Node], variables: Iterable[Node]) -> list[Node]:
+    """The largest parts of the roots that depend on no variable, but on some other parameter.
+
+    What only repeats elements stays outside these, since it would be large to store.
+    """
+    nodes = in_order(roots)
+    varying = dependents(nodes, variables)
+    given = dependents(nodes, [x for x in nodes if x.op == "parameter"])
+    found: dict[Node, None] = {}
+    for x in (*(x for node in nodes if node in varying for x in node.inputs), *roots):
+        if x not in varying and x in given:
+            while x.op in ("broadcast", "windows"):
+                x = x.inputs[0]
+            found[x] = None
+    return [*found]
+
+
+def closed(variables: Sequence[Node], roots: Sequence[Node]) -> tuple[Graph, list[Node]]:
+    """The roots as a graph that takes the variables, and then the invariants, which it gives."""
+    fixed, taken = invariants(roots, variables), {*variables}
+    names = (f"%fixed{n}" for n in itertools.count())
+    new = [next(p for name in names if (p := parameter(name, *x.type)) not in taken) for x in fixed]
+    outputs = replaced(roots, dict(zip(fixed, new, strict=True)))
+    return Graph((*variables, *new), tuple(outputs)), fixed
+
+
+def resized(node: Node, inputs: Sequence[Node], sizes: Mapping[str, Dim]) -> Node:
+    """On inputs that have been resized. A rule for gradients shares the sizes of its node."""
+    attrs = {
+        name: value.resized(sizes) if name == "rule" else with_sizes(value, sizes)
+        for name, value in node.attrs.items()
+    }
+    return apply(node.op, *inputs, **attrs)
 
 
 def with_sizes(attribute: Any, sizes: Mapping[str, Dim]) -> Any:

@@ -230,6 +230,11 @@ def parameter(name: str, shape: Iterable[Dim], dtype: DTypeLike = F32) -> Node:
     return apply("parameter", name=name, type=Type(tuple(shape), np.dtype(dtype)))
 
 
+def like(x: Node, name: str) -> Node:
+    """A parameter of the same type."""
+    return parameter(name, x.shape, x.dtype)
+
+
 def name_of(parameter: Node) -> str:
     return parameter.attrs["name"]
 

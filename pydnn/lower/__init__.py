@@ -3,7 +3,7 @@
 model       a whole model as an `Image`
 graphs      any graph as commands: its passes, its steps, and their calls
 pipeline    the passes
-control, scan_steps     the steps that are no nests
+control, loops, scan_steps, systems     the steps that are no nests
 scans/      the scheduler for recurrences
 nests/      the scheduler for all else, and the passes that know the tile
 emit/       the one emitter of loop bodies

@@ -1,23 +1,22 @@
-"""The steps that are no nests: scans, branches, loops, and what NumPy takes."""
+"""The steps that are no nests: scans, branches, loops, systems, and what NumPy takes."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
-from pydnn.codegen.program import Branch, Command, NumpyStep, Tensor, While, at_step_zero
+from pydnn.codegen.program import Branch, Command, NumpyStep, Tensor
 from pydnn.core.sizes import Size, symbol, symbols_in
 from pydnn.graph.evaluation import evaluate_into
-from pydnn.graph.graph import Graph, replaced
+from pydnn.graph.graph import Graph
 from pydnn.graph.node import Node, Type, parameter
 from pydnn.lower import scan_steps
+from pydnn.lower.loops import Lowering, bound, loop_commands, sweep_commands
 from pydnn.lower.nests.buffers import Locate, View
 from pydnn.lower.nests.context import Context
 from pydnn.lower.nests.steps import Opaque
-
-Lowering: TypeAlias = Callable[[Graph, Sequence[Tensor], Sequence[Tensor], Context], list[Command]]
-"""From a body, its inputs and its outputs, the commands that compute it."""
+from pydnn.lower.pipeline import prepared_for
+from pydnn.lower.systems import solve_commands
 
 
 def opaque_step(
@@ -51,44 +50,11 @@ def _branch(
     context: Context,
     lowered: Lowering,
 ) -> list[Command]:
-    bodies = (_bound(node.attrs[arm], node.inputs[1:]) for arm in ("then", "otherwise"))
-    then, otherwise = (lowered(body, inputs[1:], outputs, context) for body in bodies)
+    bodies = (bound(node.attrs[arm], node.inputs[1:]) for arm in ("then", "otherwise"))
+    then, otherwise = (
+        lowered(prepared_for(body, context), inputs[1:], outputs, context) for body in bodies
+    )
     return [Branch(inputs[0].address, then, otherwise)]
-
-
-def _loop(
-    node: Node,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    context: Context,
-    lowered: Lowering,
-) -> list[Command]:
-    """The results are the carried values. An iteration writes beside them, and then copies. Only a
-    value that collects the iterations' results is updated in place."""
-    count, body = len(outputs), _bound(node.attrs["body"], node.inputs, len(outputs))
-    beside = [
-        tensor
-        if y.op == "scatter" and y.inputs[0] is x and _is_read_only_by(y, x, body)
-        else context.planning.scratch_tensor(*y.type)
-        for x, y, tensor in zip(body.inputs, body.outputs, outputs, strict=False)
-    ]
-    carried = tuple(parameter(str(n), *type) for n, type in enumerate(node.results))
-    copy = Graph(carried, carried)
-    iteration = lowered(body, [*outputs, *inputs[count:]], beside, context)
-    iteration += lowered(copy, beside, outputs, context)
-    start = lowered(copy, inputs[:count], outputs, context)
-    return [*start, While(outputs[0].address, [at_step_zero(iteration)])]
-
-
-def _is_read_only_by(reader: Node, x: Node, graph: Graph) -> bool:
-    return graph.users[x] == [reader] and reader.inputs.count(x) == 1 and x not in graph.outputs
-
-
-def _bound(body: Graph, operands: Sequence[Node], carried: int = 0) -> Graph:
-    """With constants in place of their parameters, so that they are folded and packed once."""
-    pairs = [*zip(body.inputs, operands, strict=True)][carried:]
-    known = {x: operand for x, operand in pairs if operand.op == "constant"}
-    return Graph(body.inputs, tuple(replaced(body.outputs, known)), body.labels)
 
 
 def _in_numpy(
@@ -123,4 +89,9 @@ def _symbols(attribute: object) -> set[str]:
     return set()
 
 
-_CONTROL = {"branch": _branch, "loop": _loop}
+_CONTROL = {
+    "branch": _branch,
+    "loop": loop_commands,
+    "sweep": sweep_commands,
+    "solve": solve_commands,
+}

@@ -20,7 +20,6 @@ from pydnn.core.arithmetic import Interval, ceil_div, divide
 from pydnn.core.memory import dense_strides
 from pydnn.core.sizes import Dim, example, prefer
 from pydnn.core.verbose import dump
-from pydnn.graph.denormals import has_denormal_scalar
 from pydnn.graph.graph import Graph
 from pydnn.graph.node import Node
 from pydnn.lower import scan_steps
@@ -35,7 +34,7 @@ from pydnn.lower.nests.nest_calls import nest_cycles, nest_tasks, stepped_nest_c
 from pydnn.lower.nests.product_calls import product_cycles, product_tasks, stepped_product_calls
 from pydnn.lower.nests.selection import selected
 from pydnn.lower.nests.steps import Chain, Group, Nest, Opaque, ProgramStep
-from pydnn.lower.pipeline import prepared
+from pydnn.lower.pipeline import prepared_for
 
 _REACH = 16  # A plan is tuned for calls with up to so many times more work, or less
 
@@ -56,17 +55,6 @@ def arguments_for(nodes: Sequence[Node], planning: Planning) -> list[Tensor]:
     ]
 
 
-def prepared_for(graph: Graph, context: Context) -> Graph:
-    """The graph after all passes. Folding can both make a denormal scalar and hide one."""
-    isa = context.isa
-    ready = prepared(
-        graph, isa.geometry, context.fpmath, context.keeps_scans, isa.target.is_standalone
-    )
-    context.planning.keeps_denormals |= has_denormal_scalar([*graph.nodes, *ready.nodes])
-    context.labels.update(ready.labels)
-    return ready
-
-
 def steps_of(
     graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
 ) -> list[ProgramStep]:
@@ -74,7 +62,7 @@ def steps_of(
     given = {tensor: View.of(tensor) for tensor in (*inputs, *outputs)}
     sources, results = ([given[tensor] for tensor in tensors] for tensors in (inputs, outputs))
     steps = fused(
-        selected(graph, sources, results, functools.partial(opaque_step, context, lowered)),
+        selected(graph, sources, results, functools.partial(opaque_step, context, _commands)),
         context.isa,
     )
     steps = chained(scan_steps.paired(steps, context), context.planning.machine)
@@ -148,5 +136,11 @@ def lowered(
 ) -> list[Command]:
     """The commands that compute a graph's outputs. Strides are free, and no output overlaps an
     input but one that it is an elementwise function of."""
-    steps = steps_of(prepared_for(graph, context), inputs, outputs, context)
+    return _commands(prepared_for(graph, context), inputs, outputs, context)
+
+
+def _commands(
+    graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context
+) -> list[Command]:
+    steps = steps_of(graph, inputs, outputs, context)
     return [node for stage in stages(steps, context) for node in stage.commands]

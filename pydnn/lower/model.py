@@ -6,10 +6,11 @@ from pydnn.codegen.machine import Machine
 from pydnn.codegen.program import Command, Image, Planning, Timing, image_of
 from pydnn.core.attr import FpMath
 from pydnn.graph.graph import Graph
-from pydnn.lower.graphs import arguments_for, prepared_for, stages, steps_of
+from pydnn.lower.graphs import arguments_for, stages, steps_of
 from pydnn.lower.nests.context import Context
 from pydnn.lower.nests.profiling import Stopwatch
 from pydnn.lower.nests.steps import Opaque, ProgramStep
+from pydnn.lower.pipeline import prepared_for
 
 
 def planned(

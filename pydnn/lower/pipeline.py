@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pydnn.codegen.machine import Geometry
 from pydnn.core.attr import FpMath
 from pydnn.core.verbose import dump
+from pydnn.graph.denormals import has_denormal_scalar
 from pydnn.graph.graph import Graph
 from pydnn.graph.listing import listing
 from pydnn.graph.passes.affine import fold_scales
@@ -19,6 +20,7 @@ from pydnn.graph.passes.pools import fit_convolutions_to_pools
 from pydnn.graph.passes.slices import sink_slices
 from pydnn.graph.passes.unrolling import inline_single_steps
 from pydnn.graph.passes.winograd import winograd_convolutions
+from pydnn.lower.nests.context import Context
 from pydnn.lower.nests.passes.products import products_on_panels
 from pydnn.lower.nests.passes.storage import narrow_exact_weights
 
@@ -54,3 +56,14 @@ def prepared(
         name = getattr(rewrite, "func", rewrite).__name__
         dump(f"after {name}", functools.partial(listing, graph))
     return graph
+
+
+def prepared_for(graph: Graph, context: Context) -> Graph:
+    """The graph after all passes. Folding can both make a denormal scalar and hide one."""
+    isa = context.isa
+    ready = prepared(
+        graph, isa.geometry, context.fpmath, context.keeps_scans, isa.target.is_standalone
+    )
+    context.planning.keeps_denormals |= has_denormal_scalar([*graph.nodes, *ready.nodes])
+    context.labels.update(ready.labels)
+    return ready

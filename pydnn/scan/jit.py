@@ -2,20 +2,24 @@
 
 import functools
 import math
+import string
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 import pydnn.graph as G
 from pydnn.codegen.machine import Isa
 from pydnn.codegen.program import Command, Planning, Tensor
 from pydnn.codegen.runtime.executor import JitImplementation, TensorPlans
+from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import DataType
-from pydnn.core.errors import Unimplemented
 from pydnn.core.memory import dense_strides
 from pydnn.core.prop import Prop
 from pydnn.core.signature import Slot
-from pydnn.core.sizes import symbol
+from pydnn.core.sizes import substitute, symbol
+from pydnn.graph.graph import in_order
 from pydnn.graph.node import name_of
+from pydnn.lower.graphs import lowered
+from pydnn.lower.nests.context import Context
 from pydnn.lower.scans import (
     PanelLayout,
     Recurrence,
@@ -24,9 +28,11 @@ from pydnn.lower.scans import (
     differentiated,
     listing,
     schedule,
+    takes,
     tensor_for,
 )
 from pydnn.scan.problem import Pass, ScanImplementation, ScanProblem
+from pydnn.scan.sweeps import Sweeps
 
 _T, _N = symbol("T"), symbol("N")
 _F32_SIZE = 4
@@ -34,8 +40,6 @@ _F32_SIZE = 4
 
 class JitScan(JitImplementation[ScanProblem], ScanImplementation):
     def __init__(self, problem: ScanProblem) -> None:
-        if (dtype := problem.pass_.cell.dtype) is not DataType.f32:
-            raise Unimplemented(f"expected floats of type f32, got {dtype}")
         super().__init__(problem)
         self._lowered = _lowered(problem.pass_, self.isa)
 
@@ -50,13 +54,13 @@ class JitScan(JitImplementation[ScanProblem], ScanImplementation):
         return self._lowered.plans, self.problem[1:]
 
     def workspace_size(self) -> int:
-        return self.problem.T * self.problem.MB * self._lowered.starts[-1]
+        return self.problem.T * self.problem.MB * self._lowered.saved_size
 
     def schedule(self) -> str:
-        return listing(self._lowered.schedule, self._lowered.saved)
+        return self._lowered.listing()
 
 
-class _Lowered:
+class _OnTheEngine:
     """One pass, for all T and MB."""
 
     def __init__(self, pass_: Pass, isa: Isa) -> None:
@@ -79,12 +83,16 @@ class _Lowered:
             *accumulate((math.prod(map(int, x.shape[1:])) for x in self.saved), initial=0)
         ]
         """Of each saved value, in one row of one step of the workspace."""
+        self.saved_size = self.starts[-1]
         self.layouts = {
             name: PanelLayout.of(self.schedule, x, DataType.f32, isa, f"scan {name}")
             for name, x in zip(map(name_of, step.weights), step.weights, strict=True)
         }
         self._slots = pass_.slots(_T, _N, _T * _N * self.starts[-1])
         self.plans = TensorPlans(self._slots, self._program, isa, ("T", "N"))
+
+    def listing(self) -> str:
+        return listing(self.schedule, self.saved)
 
     def _program(self, planning: Planning) -> list[Command]:
         names = (slot.name for slot in self._slots)
@@ -102,4 +110,39 @@ class _Lowered:
         return commands
 
 
-_lowered = functools.lru_cache(128)(_Lowered)
+class _AsASweep:
+    """The same, for any step."""
+
+    def __init__(self, pass_: Pass, isa: Isa) -> None:
+        self._pass, self._sweeps = pass_, Sweeps(pass_.cell, pass_.wanted)
+        self.layouts: dict[str, PanelLayout | None] = {}
+        sizes = (substitute(x.size, {"rows": 1}) * x.dtype.itemsize for x in self._sweeps.saved)
+        self._starts = [*accumulate(sizes, initial=0)]
+        self.saved_size = ceil_div(self._starts[-1], pass_.cell.dtype.size)
+        slots = pass_.slots(_T, _N, _T * _N * self.saved_size)
+        self.plans = TensorPlans(slots, self._program, isa, ("T", "N"))
+
+    def listing(self) -> str:
+        saved = ", ".join(str(x.type) for x in self._sweeps.saved) or "nothing"
+        return f"saved: {saved}\na sweep of {G.listing(self._pass.cell.step.graph)}"
+
+    def _program(self, planning: Planning) -> list[Command]:
+        is_backward, sweeps = self._pass.prop is Prop.backward, self._sweeps
+        made = sweeps.backward(_T, _N, self._pass.seeded) if is_backward else sweeps.forward(_T, _N)
+        given = {name_of(x): x for x in in_order(made.values()) if x.op == "parameter"}
+        starts = dict(zip(map(name_of, sweeps.saved), self._starts, strict=False))
+
+        def tensor(name: str, x: G.Node) -> Tensor:
+            if name not in starts:
+                return planning.tensor(name, tag=string.ascii_lowercase[: x.ndim])
+            address = planning.tensor("workspace").address.plus(_T * _N * starts[name])
+            return Tensor(address, dense_strides(x.shape, x.dtype.itemsize), *x.type)
+
+        graph = G.Graph((*given.values(),), (*made.values(),))
+        inputs, outputs = ([*starmap(tensor, each.items())] for each in (given, made))
+        return lowered(graph, inputs, outputs, Context(planning))
+
+
+@functools.lru_cache(128)
+def _lowered(pass_: Pass, isa: Isa) -> _OnTheEngine | _AsASweep:
+    return (_OnTheEngine if takes(pass_.cell.step) else _AsASweep)(pass_, isa)

@@ -113,7 +113,8 @@ def _pullback(pass_: Pass) -> tuple[list[str], G.Graph]:
     pairs, count = [*zip(results, seeds, strict=True)], len(cell.step.states)
     carried = dict(zip(cell.step.states, pairs, strict=False))
     firsts = [x for x in cell.step.states if f"dst_{name_of(x)}" in pass_.seeded]
-    found = G.gradients_through_time(pairs[count:], carried, firsts, wanted)
+    with G.for_any_rows():
+        found = G.gradients_through_time(pairs[count:], carried, firsts, wanted)
     diffs = [
         G.full(x.shape, 0, x.dtype) if g is None else g for x, g in zip(wanted, found, strict=True)
     ]

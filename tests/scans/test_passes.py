@@ -8,11 +8,12 @@ import pytest
 
 import pydnn.graph as G
 from pydnn.codegen.dsl import F32_FORMAT
+from pydnn.graph.derivative import terms_of
 from pydnn.graph.graph import base_of, in_order
 from pydnn.graph.node import name_of
 from pydnn.lower.scans import Recurrence, differentiated, schedule
 from pydnn.lower.scans.algebra import regrouped, with_copies, with_scalars_inline
-from pydnn.lower.scans.equations import has_rows, terms_of
+from pydnn.lower.scans.equations import has_rows
 from pydnn.lower.scans.pieces import in_pieces
 from pydnn.lower.scans.reciprocals import with_reciprocals
 from pydnn.lower.scans.stages import products_of

@@ -1,5 +1,6 @@
 """Functions on traced vectors over the whole range of their type, with NumPy's results at zero,
-infinity and NaN. Floats are f32. Nothing here calls a library, or can raise a signal."""
+infinity and NaN. Floats are f32, unless `doubles` has no twin of a function.
+Nothing here calls a library, or can raise a signal."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ from pydnn.codegen.dsl.values import (
     F64,
     I32,
     I64,
-    U32,
     U64,
     RegisterType,
     Value,
@@ -25,7 +25,6 @@ from pydnn.codegen.dsl.values import (
     select,
 )
 
-_SIGN = 0x8000_0000
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -81,7 +80,7 @@ def remainder(a: Value, b: Value) -> Value:
         return select(b.equals(0), 0, a - quotient(a, b) * b)
     above, below = abs(a).to(F64), abs(b).to(F64)
     rest = clamp(above - floor(above / below) * below, 0, below).to(F32)
-    return select(abs(a) < abs(b), a, _with_sign(rest, a))
+    return select(abs(a) < abs(b), a, with_sign(rest, a))
 
 
 def rint(x: Value) -> Value:
@@ -118,10 +117,14 @@ def log1p(x: Value) -> Value:
 
 def power(a: Value, b: Value) -> Value:
     """It works in f64, to about 10⁻¹⁰, and rounds once. So a result that f32 holds is exact."""
-    magnitude = _wide_exp2(b.to(F64) * _wide_log2(abs(a))).to(F32)
+    return signed_power(_wide_exp2(b.to(F64) * _wide_log2(abs(a))).to(F32), a, b)
+
+
+def signed_power(magnitude: Value, a: Value, b: Value) -> Value:
+    """a to the power of b, from that of |a|."""
     is_whole = rint(b).equals(b)
     is_odd = is_whole & ~rint(b * 0.5).equals(b * 0.5)
-    signed = select(is_odd, _with_sign(magnitude, a), magnitude)
+    signed = select(is_odd, with_sign(magnitude, a), magnitude)
     result = select((a < 0) & (a > -math.inf) & ~is_whole, math.nan, signed)
     is_one = b.equals(0) | a.equals(1) | (a.equals(-1) & abs(b).equals(math.inf))
     return select(is_one, 1, result)
@@ -134,7 +137,7 @@ def _wide_log2(x: Value) -> Value:
     whole = exponent - select(is_tiny, 32.0, 0.0)
     whole = select(x.equals(0), -math.inf, select(x < math.inf, whole, x))
     s = (mantissa.to(F64) - 1) / (mantissa.to(F64) + 1)
-    series = _polynomial(s * s, [2 / math.log(2) / (2 * k + 1) for k in range(7)])
+    series = polynomial(s * s, [2 / math.log(2) / (2 * k + 1) for k in range(7)])
     return fma(s, series, whole.to(F64))
 
 
@@ -143,7 +146,7 @@ def _wide_exp2(x: Value) -> Value:
     x, rounder = clamp(x, -200.0, 200.0), 1.5 * 2**52 + 1023
     rounded = x + rounder  # whose low bits are the biased exponent
     terms = [math.log(2) ** k / math.factorial(k) for k in range(10)]
-    return _polynomial(x - (rounded - rounder), terms) * (rounded.bits_as(U64) << 52).bits_as(F64)
+    return polynomial(x - (rounded - rounder), terms) * (rounded.bits_as(U64) << 52).bits_as(F64)
 
 
 def sin(x: Value) -> Value:
@@ -160,9 +163,9 @@ def atan(x: Value) -> Value:
     is_middle, is_far = size > math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
     above = select(is_far, -one, select(is_middle, size - 1, size))
     t = above / select(is_far, size, select(is_middle, size + 1, one))
-    base = select(is_far, math.pi / 2, select(is_middle, math.pi / 4, 0.0))
-    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(9)])
-    return _with_sign(fma(t, series, base), x)
+    base = select(is_far, math.pi / 2, select(is_middle, constant(math.pi / 4, x.type), 0))
+    terms = [(-1) ** k / (2 * k + 1) for k in range(9 if x.type.bits == 32 else 20)]
+    return with_sign(fma(t, polynomial(t * t, terms), base), x)
 
 
 def erf(x: Value) -> Value:
@@ -170,9 +173,9 @@ def erf(x: Value) -> Value:
     size = minimum(abs(x), 4.0)
     terms = [2 / math.pi**0.5 * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(7)]
     t = 1 / fma(size, 0.3275911, 1)
-    tail = _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    tail = polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     far = 1 - t * tail * functions.exp(-size * size)
-    return _with_sign(select(size < 0.6, size * _polynomial(size * size, terms), far), x)
+    return with_sign(select(size < 0.6, size * polynomial(size * size, terms), far), x)
 
 
 def _sine(x: Value, phase: float) -> Value:
@@ -181,16 +184,17 @@ def _sine(x: Value, phase: float) -> Value:
     whole = rint(turns)
     rest = ((turns - whole) * math.pi).to(F32)
     terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
-    sine = rest * _polynomial(rest * rest, terms)
+    sine = rest * polynomial(rest * rest, terms)
     return select(rint(whole * 0.5).equals(whole * 0.5), sine, -sine)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
 
 
-def _with_sign(magnitude: Value, x: Value) -> Value:
-    return (magnitude.bits_as(U32) | (x.bits_as(U32) & _SIGN)).bits_as(F32)
+def with_sign(magnitude: Value, x: Value) -> Value:
+    word, sign_bit = RegisterType("u", x.type.bits), 1 << x.type.bits - 1
+    return (magnitude.bits_as(word) | (x.bits_as(word) & sign_bit)).bits_as(x.type.scalar)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from pydnn.codegen.abi import (
+    FIRST_TENSOR,
     FOR_SIGNALS,
     NOWHERE,
     Address,
+    AimWord,
     BranchWord,
     CommandWord,
     LoopWord,
@@ -62,7 +64,7 @@ def call_sites(image: Image) -> Iterator[CallSite]:
         for command in _commands(words):
             if (tag := command[CommandWord.TAG]) < 0:
                 yield _site(image, command)
-            elif tag != Tag.PAUSE:
+            elif tag in (Tag.LOOP, Tag.BRANCH):
                 yield from inside(command[LoopWord.BODY if tag == Tag.LOOP else BranchWord.THEN :])
 
     return inside(image.words)
@@ -107,6 +109,8 @@ class DirectCalls:
     ) -> None:
         self._image, self._clones, self._symbols = image, clones, symbols
         self._frame, self._buffer, self._fail = frame, buffer, fail
+        first = FIRST_TENSOR + image.arguments
+        self._cursors = {first + n: Variable(0) for n in range(image.cursors)}
 
     def emit(self, words: Sequence[Dim], step: Value) -> None:
         """An image for one thread has no tasks, and its only pauses are those for signals."""
@@ -122,6 +126,8 @@ class DirectCalls:
                         self.emit(command[BranchWord.THEN : middle], step)
                     with case():
                         self.emit(command[middle:], step)
+            elif tag == Tag.AIM:
+                self._aim(command, step)
             else:
                 assert (tag, command[PauseWord.STEP]) == (Tag.PAUSE, FOR_SIGNALS)
 
@@ -131,6 +137,8 @@ class DirectCalls:
             return size_value(word, self._symbols)
         if word == NOWHERE:
             return constant(0)
+        if cursor := self._cursors.get(word.buffer):
+            return cursor.value + self._value(word.offset)
         return self._buffer(word.buffer).plus_bytes(self._value(word.offset)).address
 
     def _call(self, site: CallSite, step: Value) -> None:
@@ -140,9 +148,16 @@ class DirectCalls:
         with when(result > 0):
             self._fail(result - 1)
 
+    def _address(self, command: Sequence[Dim], at: int) -> Value:
+        return self._value(Address(int(command[at]), command[at + 1]))
+
     def _holds(self, command: Sequence[Dim], at: int) -> Value:
-        address = self._value(Address(int(command[at]), command[at + 1]))
-        return Pointer.at(address, U8).load() > 0
+        return Pointer.at(self._address(command, at), U8).load() > 0
+
+    def _aim(self, command: Sequence[Dim], step: Value) -> None:
+        period, pitch = (self._value(command[word]) for word in (AimWord.PERIOD, AimWord.PITCH))
+        cursor = self._cursors[int(command[AimWord.CURSOR])]
+        cursor.value = self._address(command, AimWord.FIRST) + step % period * pitch
 
     def _loop(self, command: Sequence[Dim], step: Value) -> None:
         def field(word: LoopWord) -> Value:

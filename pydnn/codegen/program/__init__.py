@@ -1,6 +1,6 @@
 """Programs of kernel calls: what a builder makes, and the `Image` that holds the result as data.
 
-commands        calls, loops, branches, parallel tasks, steps in NumPy
+commands        calls, loops, branches, cursors, parallel tasks, steps in NumPy
 tensors         strided tensors
 constants       weights and tables, one copy of each
 planning        a call's machine, arguments and scratch
@@ -9,6 +9,7 @@ image           a plan as a value
 """
 
 from pydnn.codegen.program.commands import (
+    Aim,
     Branch,
     Command,
     NumpyStep,
@@ -26,6 +27,7 @@ from pydnn.codegen.program.tensors import Tensor, copy_elements, row_pitch
 
 __all__ = [
     "BRIEF_CYCLES",
+    "Aim",
     "Branch",
     "Command",
     "Constant",

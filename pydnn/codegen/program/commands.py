@@ -15,7 +15,7 @@ from pydnn.codegen.compile import Call
 from pydnn.codegen.program.tensors import Tensor
 from pydnn.core.sizes import Dim
 
-Command: TypeAlias = "Call | Repeat | While | Branch | Parallel | NumpyStep"
+Command: TypeAlias = "Call | Repeat | While | Branch | Aim | Parallel | NumpyStep"
 
 
 class Repeat(NamedTuple):
@@ -53,6 +53,19 @@ class Branch(NamedTuple):
     condition: Address
     then: Sequence[Command]
     otherwise: Sequence[Command] = ()
+
+
+class Aim(NamedTuple):
+    """Point a cursor at the current step's item, of those that lie `pitch` bytes apart.
+
+    Calls that address it then walk through a sequence, without knowing of one.
+    """
+
+    cursor: Address
+    first: Address
+    pitch: Dim = 0
+    period: Dim = ENDLESS
+    """After so many steps it comes back to the first."""
 
 
 class Parallel(NamedTuple):

@@ -23,6 +23,7 @@ from pydnn.codegen.abi import (
 )
 from pydnn.codegen.compile import Call, Kernel
 from pydnn.codegen.program.commands import (
+    Aim,
     Branch,
     Command,
     NumpyStep,
@@ -101,6 +102,9 @@ class Encoder:
                 encode(command.then)
                 self.words[start + BranchWord.OTHERWISE] = len(self.words) - start
                 encode(command.otherwise)
+        elif isinstance(command, Aim):
+            with self._command(Tag.AIM):
+                self.words += _integers(command)
         elif isinstance(command, NumpyStep):
             with self._command(Tag.PAUSE, len(self.numpy_steps)):
                 self.numpy_steps.append(command)

@@ -30,6 +30,7 @@ class Image:
     numpy_steps: tuple[NumpyStep, ...]
     arguments: int
     """How many addresses a call passes."""
+    cursors: int
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     scratch: tuple[Dim, Dim]
@@ -61,6 +62,7 @@ def image_of(
         tuple(planning.table),
         tuple(encoded.numpy_steps),
         planning.arguments,
+        planning.cursors,
         tuple(planning.inputs),
         tuple(planning.outputs),
         (planning.scratch_sizes[SCRATCH], planning.scratch_sizes[VARYING_SCRATCH]),

@@ -66,7 +66,7 @@ class Planning:
         self.scratch_sizes: dict[int, Dim] = {SCRATCH: 0, VARYING_SCRATCH: 0}
         self.table: list[Kernel | Constant] = []
         """What the negative buffer numbers stand for, from -1 down."""
-        self.arguments = 0
+        self.arguments = self.cursors = 0
         self._given: dict[str, Tensor] = {}
         self._is_output: dict[str, bool] = {}
         self._staged: dict[str, Tensor] = {}
@@ -74,8 +74,14 @@ class Planning:
 
     def argument(self) -> Address:
         """The next of the addresses that each call passes to `Program.run`."""
+        assert not self.cursors, "cursors are numbered after the arguments"
         self.arguments += 1
         return Address(FIRST_TENSOR + self.arguments - 1, 0)
+
+    def cursor(self) -> Address:
+        """A buffer that lies wherever the last `Aim` has pointed it."""
+        self.cursors += 1
+        return Address(FIRST_TENSOR + self.arguments + self.cursors - 1, 0)
 
     def declare(
         self, name: str, dims: Sequence[Dim], strides: Sequence[Dim], dtype: Any, is_output: bool

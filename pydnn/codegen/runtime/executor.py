@@ -15,12 +15,12 @@ from pydnn.codegen.host import current_isa
 from pydnn.codegen.machine import Isa
 from pydnn.codegen.program.commands import Command
 from pydnn.codegen.program.planning import Planning
-from pydnn.codegen.runtime.loader import Program
+from pydnn.codegen.runtime.loader import KernelFailure, Program
 from pydnn.codegen.runtime.plans import Plans
 from pydnn.codegen.runtime.team import why_no_code
 from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.arithmetic import ceil_div
-from pydnn.core.errors import Unimplemented
+from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.memory import MemoryDesc, addresses_of
 from pydnn.core.primitive import Executor, Implementation, Problem
 from pydnn.core.signature import Slot, Tensors
@@ -100,8 +100,7 @@ class NativeExecutor(Executor):
         return last[2]
 
     def run(self, tensors: Tensors) -> None:
-        program, launch = self._prepared(tensors)
-        program.launch(launch)
+        _launch(*self._prepared(tensors))
 
     def bind(self, tensors: Tensors) -> Callable[[], None]:
         threads, (program, launch) = allowed_threads(), self._prepared(tensors)
@@ -110,7 +109,7 @@ class NativeExecutor(Executor):
             nonlocal threads, program, launch
             if threads != allowed_threads():
                 threads, (program, launch) = allowed_threads(), self._prepared(tensors)
-            program.launch(launch)
+            _launch(program, launch)
 
         return call
 
@@ -118,6 +117,15 @@ class NativeExecutor(Executor):
         given = [*map(tensors.__getitem__, self._plans.names)]
         program = self.program(tuple(map(_STRIDES, given)))
         return program, program.pack(*addresses_of(given))
+
+
+def _launch(program: Program, launch: bytes) -> None:
+    try:
+        program.launch(launch)
+    except KernelFailure as failure:
+        if messages := program.plan.image.failures:
+            raise InvalidArguments(messages[failure.code]) from None
+        raise
 
 
 class JitImplementation(Implementation[Problem]):

@@ -77,7 +77,7 @@ class Plan:
 
 
 def _header(image: Image) -> list[Dim]:
-    tables = Status.SIZE + len(image.table) + FIRST_TENSOR + image.arguments
+    tables = Status.SIZE + len(image.table) + FIRST_TENSOR + image.arguments + image.cursors
     scratch_at = round_up(tables * _WORD, 2 * CACHE_LINE)
     fields: dict[Header, Dim] = {
         Header.END: Header.SIZE + len(image.words),

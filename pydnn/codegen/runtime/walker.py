@@ -18,6 +18,7 @@ from pydnn.codegen.abi import (
     SCRATCH,
     STATUS,
     VARYING_SCRATCH,
+    AimWord,
     BranchWord,
     CommandWord,
     Header,
@@ -88,8 +89,10 @@ class _Walk(NamedTuple):
 
     def holds(self, condition: int) -> Value:
         """Whether the byte is set whose address is at this word of the command."""
-        buffer = Pointer.at(self.buffers)[self.command[condition]]
-        return Pointer.at(buffer, U8)[self.command[condition + 1]] > 0
+        return Pointer.at(self.address(condition), U8).load() > 0
+
+    def address(self, word: int) -> Value:
+        return Pointer.at(self.buffers)[self.command[word]] + self.command[word + 1]
 
 
 @routine
@@ -146,6 +149,9 @@ def _define_walkers() -> None:
             is_first = select(resume_at > 0, resume_at < middle, walk.holds(BranchWord.CONDITION))
             first, end = select(is_first, walk.inside(BranchWord.THEN), middle), walk.after
             walk.alone(first, select(is_first, middle, end))
+        with case(command[CommandWord.TAG].equals(Tag.AIM)):
+            offset = walk.step % command[AimWord.PERIOD] * command[AimWord.PITCH]
+            Pointer.at(walk.buffers)[command[AimWord.CURSOR]] = walk.address(AimWord.FIRST) + offset
         with case():
             _pause(walk)
     with _walker("walk_together") as (walk, case), case():

@@ -1,7 +1,7 @@
 """Products of traced values, all as one contraction over labelled axes.
 
-Only [rows, K] by a [K, M] of weights becomes a `matmul`, once for each head. Every other product
-is a multiplication and a sum.
+A few vectors in each row by weights are one `matmul` each, which the engine for recurrences takes.
+Matrices inside a row are one `matmul` in all. Every other product is a multiplication and a sum.
 """
 
 import math
@@ -20,6 +20,10 @@ Labels: TypeAlias = Sequence[Hashable]
 
 # Each head brings a kernel call of its own. Beyond this many, they are too small to pay for it.
 _MOST_HEADS = 32
+_MOST_VECTORS = 4
+"""Of one row, by one matrix. More fill a tile better as rows of their own."""
+_LEAST_SIDE = 8
+"""Of matrices that both belong to a row, since one of them must be packed for each product."""
 _ROW = "rows"
 
 
@@ -30,6 +34,10 @@ class _Subscripted(NamedTuple):
     @property
     def sizes(self) -> dict[Hashable, Dim]:
         return dict(zip(self.labels, self.node.shape, strict=True))
+
+    def size(self, labels: Labels) -> int:
+        """Of the elements along these, in one row."""
+        return math.prod(int(self.sizes[x]) for x in labels if x != _ROW)
 
     def arranged(self, *groups: Labels) -> Node:
         """With one axis for each group of labels. A label that it lacks has size 1."""
@@ -63,7 +71,8 @@ def contract(a: Traced, of_a: Labels, b: Traced, of_b: Labels, result: Labels) -
         raise Refusal(f"the sizes in {what} do not match")
     kept = [_ROW] * (a.has_rows or b.has_rows) + [x for x in result if x != row]
     product = _product(*((right, left) if _ROW in right.labels else (left, right)), kept)
-    node = product.arranged(*([x] for x in kept))
+    with G.for_any_rows():
+        node = product.arranged(*([x] for x in kept))
     return Traced(node, None if row is None else result.index(row), a.batch)
 
 
@@ -83,10 +92,19 @@ def _product(a: _Subscripted, b: _Subscripted, kept: Labels) -> _Subscripted:
     )
     inner = [x for x in a.labels if x not in kept]
     columns = [x for x in b.labels if x not in a.labels]
-    count = volume(n for x, n in a.sizes.items() if x in kept and x != _ROW)
-    is_by_weights = _ROW in a.labels and _ROW not in b.labels and a.node.dtype.kind == "f"
-    if is_by_weights and inner and columns and count <= _MOST_HEADS:
-        return _by_weights(a, b, inner, columns)
+    heads = [x for x in a.labels if x in b.labels and x not in inner]
+    free = [x for x in a.labels if x not in b.labels]
+    if _ROW in a.labels and a.node.dtype.kind == "f" and inner and columns:
+        vectors, count = (a.size(each) for each in (free, [*heads, *free]))
+        if _ROW not in b.labels and vectors <= _MOST_VECTORS and count <= _MOST_HEADS:
+            return _by_weights(a, b, inner, columns)
+        if _ROW not in b.labels or min(vectors, a.size(inner), b.size(columns)) >= _LEAST_SIDE:
+            apart, labels = [[x] for x in heads], [*heads, *free, *columns]
+            with G.for_any_rows():
+                product = a.arranged(*apart, free, inner) @ b.arranged(*apart, inner, columns)
+                return _Subscripted(
+                    G.reshape(product, map((a.sizes | b.sizes).__getitem__, labels)), labels
+                )
     # The larger factor keeps its order, so that a matrix state is read as it lies.
     larger = max(a, b, key=lambda x: (_ROW in x.labels, len(x.labels)))
     labels = [*dict.fromkeys([*larger.labels, *kept] if inner else kept)]
@@ -97,9 +115,7 @@ def _product(a: _Subscripted, b: _Subscripted, kept: Labels) -> _Subscripted:
 def _by_weights(x: _Subscripted, w: _Subscripted, inner: Labels, columns: Labels) -> _Subscripted:
     heads = [label for label in x.labels if label in w.labels and label not in inner]
     free = [label for label in x.labels[1:] if label not in w.labels]
-    depth, repeats, count = (
-        math.prod(int(x.sizes[n]) for n in each) for each in (inner, free, heads)
-    )
+    depth, repeats, count = map(x.size, (inner, free, heads))
     left, right = x.arranged([_ROW], [*heads, *free, *inner]), w.arranged([*heads, *inner], columns)
     parts = [
         G.narrow(left, 1, part * depth, depth) @ G.narrow(right, 0, part // repeats * depth, depth)

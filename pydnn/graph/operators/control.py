@@ -1,6 +1,7 @@
-"""Nodes that hold graphs, and have several results: scans, branches and loops."""
+"""Nodes that hold graphs, and have several results: scans, sweeps, branches and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -8,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.core.sizes import Dim, substitute, symbol
-from pydnn.graph.graph import Graph
+from pydnn.core.sizes import Dim, guarding, substitute, symbol
+from pydnn.graph.graph import Graph, closed
 from pydnn.graph.node import BOOL, S64, TABLE, Node, Operator, Type, apply, are_equal, require
 
 Body = Callable[[Sequence[Array]], list[Array]]
@@ -17,7 +18,15 @@ Counts = tuple[int, int, int, int]
 Item = TypeVar("Item")
 
 ROWS = symbol("rows")
-"""The size of axis 0 of every value in a step that belongs to rows. No other size mentions it."""
+"""The size of axis 0 of every value in a step that belongs to rows. Around a product or a gather,
+that axis may be merged with the next ones."""
+
+_UNLIKE_ANY_SIZE = 2**31 - 1
+
+
+def for_any_rows() -> AbstractContextManager[object]:
+    """Lets shape rules see that there are rows. They are asked again at the real number."""
+    return guarding({"rows": _UNLIKE_ANY_SIZE})
 
 
 def results(node: Node) -> list[Node]:
@@ -128,6 +137,49 @@ def _scan(*operands: Array, body: Body, counts: Counts, steps: int, reverse: boo
 
 
 TABLE["scan"] = Operator("control", _scan_type, _scan)
+
+
+def sweep(
+    steps: Dim,
+    frames: Mapping[Node, Node],
+    carried: Mapping[Node, tuple[Node, Node]],
+    collected: Sequence[Node],
+    reverse: bool = False,
+) -> tuple[list[Node], list[Node]]:
+    """A loop along sequences. Unlike a scan it knows of no rows, so its body may do anything.
+
+    `frames` has the sequence of each parameter that takes one item at a time, and `carried` the
+    start and the next value of the others. Gives the last of those, and all of each `collected`.
+    """
+    starts, nexts = ([pair[n] for pair in carried.values()] for n in range(2))
+    body, fixed = closed((*frames, *carried), (*nexts, *collected))
+    attrs = {"body": body, "counts": (len(frames), len(carried)), "steps": steps}
+    made = results(apply("sweep", *frames.values(), *starts, *fixed, **attrs, reverse=reverse))
+    return made[: len(carried)], made[len(carried) :]
+
+
+def _sweep_type(
+    *operands: Node, body: Graph, counts: tuple[int, int], steps: Dim, reverse: bool
+) -> list[Type]:
+    def stacked(nodes: Sequence[Node]) -> list[Type]:
+        return [Type((steps, *x.shape), x.dtype) for x in nodes]
+
+    frames, carried, fixed = grouped(body.inputs, counts)
+    nexts, collected = grouped(body.outputs, counts[1:])
+    states = [x.type for x in carried]
+    is_right = _fits(operands, [*stacked(frames), *states, *(x.type for x in fixed)])
+    require(is_right and _fits(nexts, states), "sweep", *operands)
+    return states + stacked(collected)
+
+
+def _sweep(
+    *operands: Array, body: Body, counts: tuple[int, int], steps: int, reverse: bool
+) -> list[Array]:
+    all_counts = *counts, 0, len(operands) - sum(counts)
+    return _scan(*operands, body=body, counts=all_counts, steps=steps, reverse=reverse)
+
+
+TABLE["sweep"] = Operator("control", _sweep_type, _sweep)
 
 
 def branch(condition: Node, then: Graph, otherwise: Graph, operands: Sequence[Node]) -> list[Node]:

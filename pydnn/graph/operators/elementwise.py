@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pydnn.codegen.dsl import functions, special, values
+from pydnn.codegen.dsl import doubles, functions, special, values
 from pydnn.codegen.dsl.values import Value, select
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
@@ -54,7 +54,14 @@ def _unary(
     op: str, numpy: Function, emit: Function, slope: Function, cycles: float
 ) -> Callable[[Node], Node]:
     """Add a function of one float. `slope(x, y)` is dy/dx."""
-    return _entry(op, _FLOATS, numpy, emit, lambda g, y, x: [g * slope(x, y)], cycles=cycles)
+    code = _by_width(op, emit)
+    return _entry(op, _FLOATS, numpy, code, lambda g, y, x: [g * slope(x, y)], cycles=cycles)
+
+
+def _by_width(op: str, emit: Function) -> Function:
+    """For f64, the function's twin in `doubles`, if it needs one."""
+    wide = getattr(doubles, op, emit)
+    return lambda x, *others: (wide if x.type.bits == 64 else emit)(x, *others)
 
 
 def _flat(g: Node, y: Node, *inputs: Node) -> list[None]:
@@ -94,6 +101,10 @@ def _power_pullback(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
     return [g * by_base, g * where(a.equals(0) & (b >= 0), 0, y * log(a))]
 
 
+def _remainder_pullback(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    return [g, -g * rint((a - y) / b)]
+
+
 _entry("add", _NUMBERS, np.add, lambda a, b: a + b, lambda g, y, a, b: [g, g])
 _entry("subtract", _NUMBERS, np.subtract, lambda a, b: a - b, lambda g, y, a, b: [g, -g])
 _entry("multiply", _NUMBERS, np.multiply, lambda a, b: a * b, lambda g, y, a, b: [g * b, g * a])
@@ -110,12 +121,16 @@ _entry("abs", _NUMBERS, np.abs, special.absolute, lambda g, y, x: [g * sign(x)])
 sign: Callable[[Node], Node] = _entry("sign", _NUMBERS, np.sign, special.sign, _flat)
 # These two round toward zero, and give 0 for an integer divisor of 0.
 quotient = _entry("quotient", _INTEGERS, _truncated, special.quotient, cycles=30)
-remainder = _entry("remainder", _NUMBERS, np.fmod, special.remainder, cycles=30)
+remainder = _entry(
+    "remainder", _NUMBERS, np.fmod, special.remainder, _remainder_pullback, cycles=30
+)
 maximum = _entry("maximum", _NUMBERS, np.maximum, special.larger, lambda g, y, a, b: _tied(g, a, b))
 minimum = _entry(
     "minimum", _NUMBERS, np.minimum, special.smaller, lambda g, y, a, b: _tied(g, b, a)
 )
-_power = _entry("power", _FLOATS, _wide_power, special.power, _power_pullback, cycles=60)
+_power = _entry(
+    "power", _FLOATS, _wide_power, _by_width("power", special.power), _power_pullback, cycles=60
+)
 
 _entry("less", _NUMBERS, np.less, lambda a, b: a < b, result=BOOL)
 _entry("less_equal", _NUMBERS, np.less_equal, lambda a, b: a <= b, result=BOOL)
@@ -148,8 +163,8 @@ relu = _entry(
     lambda x: values.maximum(x, 0),
     lambda g, y, x: [where(y <= 0, 0, g)],
 )
-floor = _entry("floor", _FLOATS, np.floor, special.floor, _flat)
-rint = _entry("rint", _FLOATS, np.rint, special.rint, _flat)
+floor: Callable[[Node], Node] = _entry("floor", _FLOATS, np.floor, special.floor, _flat)
+rint: Callable[[Node], Node] = _entry("rint", _FLOATS, np.rint, special.rint, _flat)
 detach = _entry("detach", _ALL, _same, _same, _flat)
 
 
@@ -226,5 +241,9 @@ def _check(is_valid: Array, x: Array, message: str) -> Array:
 
 
 TABLE["checked"] = Operator(
-    "elementwise", _checked_type, _check, emit=lambda is_valid, x, message: x
+    "elementwise",
+    _checked_type,
+    _check,
+    lambda g, y, is_valid, x, message: [None, g],
+    lambda is_valid, x, message: x,
 )

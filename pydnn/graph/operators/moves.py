@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from pydnn.core.dtypes import Array
+from pydnn.core.errors import Unimplemented
 from pydnn.core.sizes import Dim, equal
 from pydnn.graph.node import (
     S64,
@@ -14,12 +15,14 @@ from pydnn.graph.node import (
     Type,
     apply,
     are_equal,
+    full,
     require,
+    reshape,
     with_axis,
 )
 from pydnn.graph.operators.elementwise import cast, checked, where
 from pydnn.graph.operators.leaves import size_value
-from pydnn.graph.operators.views import narrow, split
+from pydnn.graph.operators.views import narrow, split, transpose
 
 Widths = tuple[tuple[Dim, Dim], ...]
 
@@ -97,8 +100,20 @@ def _gather_type(x: Node, indices: Node, axis: int) -> Type:
     return Type((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
+def _gather_pullback(g: Node, y: Node, x: Node, indices: Node, axis: int) -> list[Node | None]:
+    others = *x.shape[:axis], *x.shape[axis + 1 :]
+    flat = reshape(g, with_axis(x.shape, axis, indices.size))
+    updates = transpose(flat, (axis, *range(axis), *range(axis + 1, x.ndim)))
+    zeros = full((x.shape[axis], *others), 0, x.dtype)
+    total = scatter(zeros, reshape(indices, [indices.size]), updates, "add")
+    return [transpose(total, (*range(1, axis + 1), 0, *range(axis + 1, x.ndim))), None]
+
+
 TABLE["gather"] = Operator(
-    "move", _gather_type, lambda x, indices, axis: np.take(x, indices, axis, mode="clip")
+    "move",
+    _gather_type,
+    lambda x, indices, axis: np.take(x, indices, axis, mode="clip"),
+    _gather_pullback,
 )
 
 
@@ -129,4 +144,14 @@ def _scatter(x: Array, indices: Array, updates: Array, combine: str | None) -> A
     return result
 
 
-TABLE["scatter"] = Operator("move", _scatter_type, _scatter)
+def _scatter_pullback(
+    g: Node, y: Node, x: Node, indices: Node, updates: Node, combine: str | None
+) -> list[Node | None]:
+    """As in PyTorch, an update has a gradient even if a later one overwrites it."""
+    if combine not in (None, "add"):
+        raise Unimplemented(f"a scatter by {combine} has no derivative")
+    kept = g if combine else scatter(g, indices, full(updates.shape, 0, g.dtype))
+    return [kept, None, gather(g, indices, 0)]
+
+
+TABLE["scatter"] = Operator("move", _scatter_type, _scatter, _scatter_pullback)

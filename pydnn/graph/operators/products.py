@@ -7,9 +7,9 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, equal
-from pydnn.graph.node import TABLE, Node, Operator, Type, apply, are_equal, require
+from pydnn.graph.node import TABLE, Node, Operator, Type, apply, are_equal, require, reshape
 from pydnn.graph.operators.moves import Widths
-from pydnn.graph.operators.views import transposed
+from pydnn.graph.operators.views import narrow, transpose, transposed
 
 Steps = tuple[int, ...]
 
@@ -125,5 +125,60 @@ def _conv_transpose(
     return y[tuple(slice(before, size - after) for size, (before, after) in cuts)]
 
 
-TABLE["conv"] = Operator("product", _conv_type, _conv)
-TABLE["conv_transpose"] = Operator("product", _conv_transpose_type, _conv_transpose)
+def _conv_pullback(
+    g: Node, y: Node, x: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int
+) -> list[Node]:
+    spans = _spans(x, w, strides, dilations, pads, groups)
+    axes = zip(x.shape[2:], y.shape[2:], strides, spans, pads, strict=True)
+    cuts = [(before, (m - 1) * s + span - before - n) for n, m, s, span, (before, _) in axes]
+    if set(strides) == {1} and all(
+        n < span for pair, span in zip(pads, spans, strict=True) for n in pair
+    ):
+        rims = [(span - 1 - a, span - 1 - b) for span, (a, b) in zip(spans, pads, strict=True)]
+        of_x = conv(g, _mirrored(w, groups), strides, dilations, rims, groups)
+    else:
+        of_x = conv(g, w, strides, dilations, cuts, groups, is_transposed=True)
+    return [of_x, _filter_gradient(x, g, w, strides, dilations, pads, groups)]
+
+
+def _conv_transpose_pullback(
+    g: Node, y: Node, x: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int
+) -> list[Node]:
+    for axis, (before, after) in enumerate(pads, 2):
+        g = narrow(g, axis, max(-before, 0), g.shape[axis] + min(before, 0) + min(after, 0))
+    form = strides, dilations, tuple((max(a, 0), max(b, 0)) for a, b in pads), groups
+    return [conv(g, w, *form), _filter_gradient(g, x, w, *form)]
+
+
+def _mirrored(w: Node, groups: int) -> Node:
+    """The filters that lead back from a convolution's result."""
+    w = _swapped(w, groups)
+    for axis, taps in enumerate(w.shape[2:], 2):
+        w = narrow(w, axis, taps - 1, taps, -1)
+    return w
+
+
+def _swapped(w: Node, groups: int) -> Node:
+    """From [groups · A, B, …] to [groups · B, A, …]."""
+    (_, columns, *rest), each = w.shape, w.shape[0] // groups
+    by_group = reshape(w, (groups, each, columns, *rest))
+    moved = transpose(by_group, (0, 2, 1, *range(3, by_group.ndim)))
+    return reshape(moved, (groups * columns, each, *rest))
+
+
+def _filter_gradient(
+    x: Node, g: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int
+) -> Node:
+    """A convolution of x by g, in which the batch and the channels change places."""
+    order = 1, 0, *range(2, x.ndim)
+    images = transpose(_swapped(transpose(x, order), groups), order)
+    total = transpose(conv(images, transpose(g, order), dilations, strides, pads, groups), order)
+    for axis, taps in enumerate(w.shape[2:], 2):
+        total = narrow(total, axis, 0, taps)
+    return total
+
+
+TABLE["conv"] = Operator("product", _conv_type, _conv, _conv_pullback)
+TABLE["conv_transpose"] = Operator(
+    "product", _conv_transpose_type, _conv_transpose, _conv_transpose_pullback
+)

@@ -9,6 +9,7 @@ import numpy as np
 from pydnn.core.dtypes import Array
 from pydnn.graph.node import TABLE, Node, Operator, Type, apply, broadcast, full, require
 from pydnn.graph.operators.elementwise import cast, where
+from pydnn.graph.operators.views import narrow
 
 COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 """The elementwise operator that each reduction repeats."""
@@ -68,4 +69,13 @@ def _cumsum_type(x: Node, axis: int) -> Type:
     return x.type
 
 
-TABLE["cumsum"] = Operator("reduce", _cumsum_type, lambda x, axis: np.cumsum(x, axis, x.dtype))
+def _cumsum_pullback(g: Node, y: Node, x: Node, axis: int) -> list[Node]:
+    def flipped(z: Node) -> Node:
+        return narrow(z, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+    return [flipped(cumsum(flipped(g), axis))]
+
+
+TABLE["cumsum"] = Operator(
+    "reduce", _cumsum_type, lambda x, axis: np.cumsum(x, axis, x.dtype), _cumsum_pullback
+)

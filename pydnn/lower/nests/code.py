@@ -12,8 +12,6 @@ from pydnn.lower.nests.steps import Statement
 
 _COUNT_BIAS = 1 << 30
 """A count moves as an address does. This keeps one that is negative within 32 unsigned bits."""
-_ON_ANY_FLOAT = {"add", "subtract", "multiply", "divide", "negative", "abs", "sqrt", "where"}
-_ON_ANY_FLOAT |= {"less", "less_equal", "equal", "maximum", "minimum", "sum", "max", "min"}
 
 
 def is_native(node: Node) -> bool:
@@ -25,7 +23,7 @@ def is_native(node: Node) -> bool:
     if not (node.operator.emit or node.kind == "reduce"):
         return False
     floats = {x.dtype.itemsize for x in (node, *node.inputs) if x.dtype.kind not in "biu"}
-    return floats <= ({4, 8} if node.op in _ON_ANY_FLOAT else {4})
+    return floats <= ({4} if node.op == "remainder" else {4, 8})
 
 
 class Code(NamedTuple):

@@ -51,7 +51,7 @@ class _Selection:
     def __init__(
         self, graph: Graph, inputs: Sequence[View], outputs: Sequence[View], delegate: Delegate
     ) -> None:
-        self._destinations = {*zip(graph.outputs, outputs, strict=True)}
+        self._destinations = [*zip(graph.outputs, outputs, strict=True)]
         self.steps: list[ProgramStep] = []
         self._graph, self._delegate = graph, delegate
         self._views = dict(zip(graph.inputs, inputs, strict=True))
@@ -281,6 +281,9 @@ class _Selection:
             for x, view in zip(node.inputs, operands, strict=True)
         ]
         results = [View.temporary(type) for type in types]
+        for y, view in self._destinations if node.op == "sweep" else ():
+            if y.inputs == (node,) and view.strides == results[y.attrs["index"]].strides:
+                results[y.attrs["index"]] = view
         self.steps.append(self._delegate(node, operands, results))
         return results
 

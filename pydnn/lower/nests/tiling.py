@@ -143,14 +143,18 @@ def _may_be_in_place(nest: Nest) -> bool:
 
 
 def _blocked(nest: Nest, sizes: list[int], plain: Tiling, isa: Isa) -> Tiling:
-    """Where windows slide, the neighbouring results of a tile share their loads."""
+    """Where windows slide, or rows meet one matrix, the results of a tile share their loads."""
     reduced, axis = nest.axes(Role.REDUCED), plain.lane_axis
     if axis is None or axis in reduced or plain.cycles < _WORTH_BLOCKING:
         return plain
     if _work(nest.statements) > 2 * _CHEAP_BODY or any(_is_scattered(s, axis) for s in nest.body):
         return plain
     for row in nest.axes(Role.FREE):
-        if row != axis and sizes[row] > 2 and _slides(nest, row, reduced):
+        if (
+            row != axis
+            and sizes[row] > 2
+            and (_slides(nest, row, reduced) or _shares_matrix(nest, row, axis))
+        ):
             most = min(isa.geometry.registers // 4 + 2, _MOST_ROWS)
             rows = ceil_div(sizes[row], ceil_div(sizes[row], most))
             if _may_be_in_place(nest):
@@ -159,6 +163,12 @@ def _blocked(nest: Nest, sizes: list[int], plain: Tiling, isa: Isa) -> Tiling:
                 guard(nest.sizes[row], least=rows)
                 return plain._replace(vectors=1, row_axis=row, rows=rows)
     return plain
+
+
+def _shares_matrix(nest: Nest, row: int, axis: int) -> bool:
+    """As in a product that the GEMM tile does not take."""
+    pairs = [(s.view.strides[row], s.view.strides[axis]) for s in nest.body if s.view]
+    return bool(nest.epilogue) and sorted((a != 0, b != 0) for a, b in pairs) == [(0, 1), (1, 0)]
 
 
 def _slides(nest: Nest, row: int, reduced: list[int]) -> bool:

@@ -7,6 +7,7 @@
 
 From graph to graph, for all sizes at once:
 
+    domain                  the steps that it takes
     equations               a pass as carries and writes
     pieces                  slices and concatenations vanish
     backward                the derivative, and what is saved for it
@@ -31,6 +32,7 @@ From a schedule to a program, for a class of sizes:
 
 from pydnn.graph.operators.tiles import column_sums, rounded
 from pydnn.lower.scans.backward import Passes, differentiated
+from pydnn.lower.scans.domain import takes
 from pydnn.lower.scans.equations import Carry, Recurrence, Write
 from pydnn.lower.scans.listing import listing
 from pydnn.lower.scans.loops import added_up, filled_with_zeros
@@ -59,5 +61,6 @@ __all__ = [
     "rounded",
     "schedule",
     "serial_cycles",
+    "takes",
     "tensor_for",
 ]

@@ -8,19 +8,12 @@ from dataclasses import replace
 
 from pydnn.codegen.dsl import F32_FORMAT, Format
 from pydnn.core.memory import dense_strides
+from pydnn.graph.derivative import terms_of
 from pydnn.graph.graph import base_of, dependents, in_order, users_of
-from pydnn.graph.node import Node, apply, broadcast, name_of
+from pydnn.graph.node import Node, apply, broadcast, like, name_of
 from pydnn.graph.operators.elementwise import detach
 from pydnn.graph.operators.tiles import as_operand, lefts_of, matrices_of, products
-from pydnn.lower.scans.equations import (
-    Carry,
-    Recurrence,
-    has_rows,
-    like,
-    seen_with,
-    terms_of,
-    width_of,
-)
+from pydnn.lower.scans.equations import Carry, Recurrence, has_rows, seen_with, width_of
 
 
 def regrouped(recurrence: Recurrence) -> Recurrence:

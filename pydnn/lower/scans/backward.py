@@ -5,18 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pydnn.core.memory import dense_strides
-from pydnn.graph.derivative import gradients, gradients_through_time
-from pydnn.graph.graph import base_of, dependents, in_order, replaced, users_of
-from pydnn.graph.node import Node, full, name_of
-from pydnn.lower.scans.equations import (
-    Carry,
-    Recurrence,
-    Write,
-    has_rows,
-    like,
-    seen_with,
-    terms_of,
-)
+from pydnn.graph.derivative import gradients, gradients_through_time, terms_of, worth_saving
+from pydnn.graph.graph import base_of, dependents, in_order, replaced
+from pydnn.graph.node import Node, full, like, name_of
+from pydnn.lower.scans.equations import Carry, Recurrence, Write, has_rows, seen_with
 from pydnn.lower.scans.pieces import in_pieces
 
 
@@ -80,7 +72,7 @@ def differentiated(
 
     saves = list[Write]()
     if known is None:
-        chosen = _worth_saving(nodes, forward.states, backward.values)
+        chosen = worth_saving([*filter(has_rows, nodes)], forward.states, backward.values)
         saves = [Write(like(x, f"%saved.{index}"), x) for index, x in enumerate(chosen)]
         known = {value: to for to, value in saves}
     backward = backward.mapped(lambda values: replaced(values, known))
@@ -131,21 +123,3 @@ def _takes_gradient(view: Node) -> bool:
     return view.size == 1 or any(
         n != 1 and step == 1 for n, step in zip(view.shape, seen[2], strict=True)
     )
-
-
-def _worth_saving(
-    forward: Sequence[Node], states: Sequence[Node], backward: Sequence[Node]
-) -> list[Node]:
-    """Elementwise work is done again. The rest is saved, as far down its chain of sole users as
-    the backward pass allows: a gate rather than the two products that make it."""
-    users, is_forward = users_of(forward), set(forward)
-    read = is_forward.intersection(in_order(backward, is_forward))
-    saved = set(states)
-    for x in forward:
-        if x.kind in ("product", "reduce") and has_rows(x):
-            while x not in read and [user.kind for user in users[x]] == ["elementwise"]:
-                if (user := users[x][0]).dtype.kind != "f":
-                    break
-                x = user
-            saved.add(x)
-    return [x for x in in_order(backward, saved) if x in saved]

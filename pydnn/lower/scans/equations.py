@@ -12,7 +12,7 @@ from pydnn.core.memory import dense_strides
 from pydnn.core.sizes import Dim
 from pydnn.graph.denormals import has_denormal_scalar
 from pydnn.graph.graph import Graph, base_of, in_order
-from pydnn.graph.node import Node, Shape, name_of, parameter
+from pydnn.graph.node import Node, Shape, like, name_of
 from pydnn.graph.operators.control import ROWS, Step
 from pydnn.graph.operators.views import strided
 
@@ -115,10 +115,6 @@ class Recurrence:
 WRITES = ("writes", "before", "after", "totals", "closing")
 
 
-def like(x: Node, name: str) -> Node:
-    return parameter(name, x.shape, x.dtype)
-
-
 def has_rows(x: Node) -> bool:
     return ROWS in x.shape
 
@@ -139,17 +135,6 @@ def dense_view(view: Node) -> tuple[Node, int, tuple[int, ...]]:
 def width_of(x: Node) -> int:
     """The size of the last axis, unless that is the rows."""
     return size if x.shape and isinstance(size := x.shape[-1], int) else 1
-
-
-def terms_of(x: Node, is_open: Callable[[Node], bool] = lambda x: True) -> list[Node]:
-    """The terms of a sum, in order. An inner sum counts as one, unless it `is_open`."""
-    terms, stack = [], [x]
-    while stack:
-        if (node := stack.pop()).op == "add" and (node is x or is_open(node)):
-            stack += reversed(node.inputs)
-        else:
-            terms.append(node)
-    return terms
 
 
 def _named(names: Sequence[str | None], values: Iterable[Node]) -> tuple[Write, ...]:

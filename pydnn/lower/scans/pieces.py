@@ -12,7 +12,17 @@ from itertools import accumulate, pairwise
 
 from pydnn.core.memory import dense_strides
 from pydnn.graph.graph import base_of, in_order
-from pydnn.graph.node import Node, apply, broadcast, elementwise, full, name_of, reshape, with_axis
+from pydnn.graph.node import (
+    Node,
+    apply,
+    broadcast,
+    elementwise,
+    full,
+    like,
+    name_of,
+    reshape,
+    with_axis,
+)
 from pydnn.graph.operators.moves import concat
 from pydnn.graph.operators.reductions import COMBINE
 from pydnn.graph.operators.views import narrow
@@ -22,7 +32,6 @@ from pydnn.lower.scans.equations import (
     Recurrence,
     Write,
     has_rows,
-    like,
     seen_with,
     width_of,
 )

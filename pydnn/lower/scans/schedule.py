@@ -19,11 +19,12 @@ from typing import NamedTuple
 from pydnn.codegen.dsl import F32, F32_FORMAT, Format
 from pydnn.codegen.gemm import WeightFormat
 from pydnn.core.dtypes import DataType
+from pydnn.graph.derivative import terms_of
 from pydnn.graph.graph import base_of, dependents, in_order, replaced
-from pydnn.graph.node import Node, broadcast, full, name_of
+from pydnn.graph.node import Node, broadcast, full, like, name_of
 from pydnn.graph.operators.views import transposed
 from pydnn.lower.scans.algebra import regrouped, with_copies, with_scalars_inline
-from pydnn.lower.scans.equations import Recurrence, Write, has_rows, like, terms_of
+from pydnn.lower.scans.equations import Recurrence, Write, has_rows
 from pydnn.lower.scans.fusion import Buffers, fused
 from pydnn.lower.scans.pieces import in_pieces
 from pydnn.lower.scans.reciprocals import with_reciprocals
