@@ -4,6 +4,8 @@ Front ends and passes write `import pydnn.graph as G`, and use the names below.
 """
 
 from pydnn.graph.composite import (
+    atan2,
+    ceil,
     clip,
     elu,
     gelu,
@@ -12,9 +14,11 @@ from pydnn.graph.composite import (
     log_sum_exp,
     logaddexp,
     mean,
+    modulo,
     softmax,
     stack,
     standardize,
+    tan,
     variance,
 )
 from pydnn.graph.derivative import gradients, gradients_through_time
@@ -88,9 +92,11 @@ __all__ = [
     "Type",
     "apply",
     "atan",
+    "atan2",
     "branch",
     "broadcast",
     "cast",
+    "ceil",
     "checked",
     "clip",
     "concat",
@@ -124,6 +130,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "modulo",
     "narrow",
     "pad",
     "parameter",
@@ -150,6 +157,7 @@ __all__ = [
     "standardize",
     "surrogate",
     "sweep",
+    "tan",
     "tanh",
     "transpose",
     "transposed",

@@ -5,17 +5,25 @@ from collections.abc import Sequence
 
 from pydnn.graph.node import BOOL, Node, Operand, full, reshape, volume
 from pydnn.graph.operators.elementwise import (
+    atan,
     cast,
+    cos,
     detach,
     erf,
     exp,
     expm1,
+    floor,
     log,
     logistic,
     maximum,
+    minimum,
+    remainder,
+    sign,
+    sin,
     softplus,
     sqrt,
     where,
+    xor,
 )
 from pydnn.graph.operators.leaves import size_value
 from pydnn.graph.operators.moves import concat
@@ -33,6 +41,38 @@ def _or_nan(is_beyond: Node, bound: Operand) -> Node:
         return is_beyond | ~bound.equals(bound) if bound.dtype.kind == "f" else is_beyond
     number = bound.number if isinstance(bound, Node) else bound
     return is_beyond if number == number else full(is_beyond.shape, True, BOOL)
+
+
+def ceil(x: Node) -> Node:
+    return -floor(-x)
+
+
+def tan(x: Node) -> Node:
+    return sin(x) / cos(x)
+
+
+def atan2(y: Node, x: Node) -> Node:
+    """The quotient is at most 1, so its slope stays finite. At the origin that is 0."""
+    is_steep, is_infinite = abs(y) > abs(x), minimum(abs(x), abs(y)).equals(math.inf)
+    small, large = where(is_steep, x, y), where(is_steep, y, x)
+    is_origin = large.equals(0) & small.equals(0)
+    ratio = where(is_origin, 0, small) / where(is_origin, 1, large)
+    angle = atan(where(is_infinite, sign(x) * sign(y), ratio))
+    half_turn = where(_is_negative(y), -math.pi, full((), math.pi, x.dtype))
+    return where(
+        is_steep, 0.5 * half_turn - angle, where(_is_negative(x), angle + half_turn, angle)
+    )
+
+
+def _is_negative(x: Node) -> Node:
+    """-0 counts too."""
+    return (x < 0) | (1 / x < 0)
+
+
+def modulo(a: Node, b: Node) -> Node:
+    """The remainder with the sign of b."""
+    rest = remainder(a, b)
+    return where(~rest.equals(0) & xor(rest < 0, b < 0), rest + b, rest)
 
 
 def leaky_relu(x: Node, slope: Operand) -> Node:

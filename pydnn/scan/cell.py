@@ -8,8 +8,8 @@ import numpy as np
 
 from pydnn.core.dtypes import DataType
 from pydnn.core.lazy import lazy
-from pydnn.core.sizes import Dim
-from pydnn.graph import Graph, Node, Step, apply
+from pydnn.core.sizes import Dim, Size
+from pydnn.graph import ROWS, Graph, Node, Step, apply
 from pydnn.graph.graph import in_order
 from pydnn.graph.node import name_of
 from pydnn.graph.operators.control import Counts
@@ -17,7 +17,7 @@ from pydnn.graph.operators.control import Counts
 
 @dataclass(frozen=True)
 class TracedCell:
-    """Each parameter of the step has the name of its tensor. States and outputs are floats."""
+    """Each parameter of the step has the name of its tensor."""
 
     step: Step
     outputs: tuple[str, ...]
@@ -64,8 +64,25 @@ class TracedCell:
 
     @lazy
     def dtype(self) -> DataType:
-        """Of every float."""
-        return DataType.of("dtype", self.parameters[self.differentiable[0]].dtype)
+        """The widest of its floats."""
+        reals = (self.parameters[name].dtype for name in self.differentiable)
+        return DataType.of("dtype", np.result_type(np.float32, *reals))
+
+    @lazy
+    def real_results(self) -> tuple[str, ...]:
+        """Those that can have a gradient."""
+        return tuple(name for name, y in self.results.items() if y.dtype.kind == "f")
+
+    @lazy
+    def symbols(self) -> Mapping[str, tuple[str, int]]:
+        """Sizes that are free besides T and MB. Each is that of a parameter along some axis, which
+        is counted from the end."""
+        return {
+            repr(size): (name, axis)
+            for name, x in self.parameters.items()
+            for axis, size in enumerate(x.shape, -x.ndim)
+            if isinstance(size, Size) and size != ROWS
+        }
 
     @lazy
     def _forms(self) -> Mapping[str, tuple[int, tuple[Dim, ...], DataType]]:

@@ -1,6 +1,5 @@
 """`ScanDesc`: a user's step, and the tensors that it runs on."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from pydnn.core.dtypes import DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import MemoryDesc
 from pydnn.core.values import flag, integer
-from pydnn.frontends.tracing.refusal import Refusal, place_of_function
+from pydnn.frontends.tracing.refusal import Refusal, place_of_function, unwrapped
 from pydnn.frontends.tracing.step import trace
 from pydnn.scan.cell import TracedCell
 
@@ -35,6 +34,8 @@ class ScanDesc:
     cell: TracedCell
     T: int
     MB: int
+    sizes: tuple[int, ...] = ()
+    """The values of the cell's other symbols."""
 
     def __init__(
         self,
@@ -65,9 +66,7 @@ class ScanDesc:
     @property
     def name(self) -> str:
         """The step's, for the log."""
-        step = self.step
-        while isinstance(step, functools.partial):
-            step = step.func
+        step = unwrapped(self.step)
         return getattr(step, "__name__", type(step).__name__)
 
     @property
@@ -106,10 +105,12 @@ class ScanDesc:
         return f"{head}\n{G.listing(self.cell.step.graph)}"
 
 
-def desc_of(step: Callable[..., Any], cell: TracedCell, T: int, MB: int) -> ScanDesc:
+def desc_of(
+    step: Callable[..., Any], cell: TracedCell, T: int, MB: int, sizes: tuple[int, ...] = ()
+) -> ScanDesc:
     """For a step that has been traced."""
     desc = object.__new__(ScanDesc)
-    vars(desc).update(step=step, cell=cell, T=T, MB=MB)
+    vars(desc).update(step=step, cell=cell, T=T, MB=MB, sizes=sizes)
     return desc
 
 
@@ -140,8 +141,8 @@ def _sizes(groups: Groups) -> tuple[int, int]:
 def _check_types(groups: Groups) -> None:
     types = [md.dtype for group in groups.values() for md in group.values()]
     reals = [dtype for dtype in types if dtype in _REALS][:1]
-    for role, group in groups.items():
-        allowed = [*(reals or _REALS), *(_DISCRETE if role in ("inputs", "rows") else ())]
+    allowed = [*(reals or _REALS), *_DISCRETE]
+    for group in groups.values():
         for name, md in group.items():
             if md.dtype not in allowed:
                 raise InvalidArguments(

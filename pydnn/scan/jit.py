@@ -47,14 +47,16 @@ class JitScan(JitImplementation[ScanProblem], ScanImplementation):
         return self._lowered.layouts.get(name)
 
     def slots(self) -> Iterable[Slot]:
-        pass_, T, MB = self.problem
+        pass_, T, MB, _ = self.problem
         return pass_.slots(T, MB, self.workspace_size())
 
     def plans(self) -> tuple[TensorPlans, tuple[int, ...]]:
-        return self._lowered.plans, self.problem[1:]
+        return self._lowered.plans, (*self.problem[1:3], *self.problem.sizes)
 
     def workspace_size(self) -> int:
-        return self.problem.T * self.problem.MB * self._lowered.saved_size
+        pass_, T, MB, sizes = self.problem
+        values = {"T": T, "N": MB} | dict(zip(pass_.cell.symbols, sizes, strict=True))
+        return int(substitute(self._lowered.workspace_size, values))
 
     def schedule(self) -> str:
         return self._lowered.listing()
@@ -83,12 +85,12 @@ class _OnTheEngine:
             *accumulate((math.prod(map(int, x.shape[1:])) for x in self.saved), initial=0)
         ]
         """Of each saved value, in one row of one step of the workspace."""
-        self.saved_size = self.starts[-1]
+        self.workspace_size = _T * _N * self.starts[-1]
         self.layouts = {
             name: PanelLayout.of(self.schedule, x, DataType.f32, isa, f"scan {name}")
             for name, x in zip(map(name_of, step.weights), step.weights, strict=True)
         }
-        self._slots = pass_.slots(_T, _N, _T * _N * self.starts[-1])
+        self._slots = pass_.slots(_T, _N, self.workspace_size)
         self.plans = TensorPlans(self._slots, self._program, isa, ("T", "N"))
 
     def listing(self) -> str:
@@ -118,9 +120,9 @@ class _AsASweep:
         self.layouts: dict[str, PanelLayout | None] = {}
         sizes = (substitute(x.size, {"rows": 1}) * x.dtype.itemsize for x in self._sweeps.saved)
         self._starts = [*accumulate(sizes, initial=0)]
-        self.saved_size = ceil_div(self._starts[-1], pass_.cell.dtype.size)
-        slots = pass_.slots(_T, _N, _T * _N * self.saved_size)
-        self.plans = TensorPlans(slots, self._program, isa, ("T", "N"))
+        self.workspace_size = _T * _N * ceil_div(self._starts[-1], pass_.cell.dtype.size)
+        slots = pass_.slots(_T, _N, self.workspace_size)
+        self.plans = TensorPlans(slots, self._program, isa, ("T", "N", *pass_.cell.symbols))
 
     def listing(self) -> str:
         saved = ", ".join(str(x.type) for x in self._sweeps.saved) or "nothing"

@@ -40,7 +40,7 @@ class ScanPrimitiveDesc(PrimitiveDesc[ScanProblem]):
         self._pass = implementation.problem.pass_
         key = self._pass, implementation.variant
         signature = _signature(Keyed(key, implementation), accumulates)
-        super().__init__(implementation, signature.at(desc.T, desc.MB, ws_size))
+        super().__init__(implementation, signature.at(desc.T, desc.MB, ws_size, *desc.sizes))
 
     @property
     def desc(self) -> ScanDesc:
@@ -82,7 +82,7 @@ class ScanPrimitiveDesc(PrimitiveDesc[ScanProblem]):
     def repro(self) -> str:
         cell = self._desc.cell
         groups = cell.step.states, cell.step.inputs
-        sic, slc = (math.prod(map(int, each[0].shape[1:])) if each else 0 for each in groups)
+        sic, slc = (math.prod(each[0].shape[1:]) if each else 0 for each in groups)
         options = [f"--prop={_DRIVER_PROPS[self.prop]}", f"--cell={self._desc.name}"]
         options += ["--cfg=f64"] * (cell.dtype == "f64")
         options += ["--reverse=true"] * cell.reverse + ["--with-lengths=true"] * cell.with_lengths
@@ -96,8 +96,9 @@ class ScanPrimitiveDesc(PrimitiveDesc[ScanProblem]):
 def _signature(keyed: Keyed[ScanImplementation], accumulates: bool) -> Signature:
     """For all sizes."""
     T, MB, workspace = map(symbol, names := ("T", "N", "workspace"))
-    slots = keyed.value.problem.pass_.slots(T, MB, workspace, accumulates)
-    return Signature(keyed.value.laid_out(slots), ("lengths", "workspace"), names)
+    pass_ = keyed.value.problem.pass_
+    slots = keyed.value.laid_out(pass_.slots(T, MB, workspace, accumulates))
+    return Signature(slots, ("lengths", "workspace"), (*names, *pass_.cell.symbols))
 
 
 def scan_fwd_pd(
@@ -133,7 +134,7 @@ def scan_bwd_pd(
             f"fwd_pd: expected the result of scan_fwd_pd with prop='forward_training', got {got}"
         )
     accumulates = not flag("diff_weights_overwrite", diff_weights_overwrite)
-    return backward_pd(fwd_pd, tuple(fwd_pd.desc.cell.results), accumulates, impl)
+    return backward_pd(fwd_pd, fwd_pd.desc.cell.real_results, accumulates, impl)
 
 
 def backward_pd(
@@ -155,7 +156,7 @@ def _choose(
     impl: str | None,
     seeded: tuple[str, ...] = (),
 ) -> ScanImplementation:
-    problem = ScanProblem(pass_of(desc.cell, prop, wanted, seeded), desc.T, desc.MB)
+    problem = ScanProblem(pass_of(desc.cell, prop, wanted, seeded), desc.T, desc.MB, desc.sizes)
     return cast(ScanImplementation, choose((JitScan, RefScan), problem, impl))
 
 

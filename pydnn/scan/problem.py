@@ -67,6 +67,8 @@ class ScanProblem(NamedTuple):
     pass_: Pass
     T: int
     MB: int
+    sizes: tuple[int, ...]
+    """The values of the cell's symbols."""
 
 
 class ScanImplementation(Implementation[ScanProblem]):

@@ -46,7 +46,7 @@ class _ScanExecutor(Executor):
         self, tensors: Tensors, results: Tensors
     ) -> Iterator[tuple[int, Array, list[Array]]]:
         """Fill `results`. On the way, give each step's time, running rows and arguments."""
-        pass_, T, MB = self._problem
+        pass_, T, MB, _ = self._problem
         cell, step, graph = pass_.cell, pass_.cell.step, pass_.cell.step.graph
         lengths = tensors["lengths"] if cell.with_lengths else np.full(MB, T)
         states = [results[f"dst_{name_of(x)}"] for x in step.states]
@@ -77,14 +77,16 @@ class _ScanExecutor(Executor):
         cell, step = pass_.cell, pass_.cell.step
         names, graph = _pullback(pass_)
         diffs = {name: np.zeros(tensors[name].shape) for name in names}
-        for name in map(name_of, step.states):
-            diffs[name] = np.zeros(tensors[name].shape, cell.dtype.numpy)
+        for name in (states := [name_of(x) for x in step.states if x.dtype.kind == "f"]):
+            diffs[name] = np.zeros(tensors[name].shape, tensors[name].dtype)
             if f"dst_{name}" in pass_.seeded:
                 diffs[name] += tensors[f"diff_dst_{name}"]
         outputs = [name for name in cell.outputs if name in pass_.seeded]
-        results = {name: np.empty(tensors[name].shape, cell.dtype.numpy) for name in cell.results}
+        results = {
+            name: np.empty(tensors[name].shape, tensors[name].dtype) for name in cell.results
+        }
         for t, running, arguments in reversed([*self._steps(tensors, results)]):
-            seeds = [diffs[name_of(x)][running] for x in step.states]
+            seeds = [diffs[name][running] for name in states]
             seeds += [tensors[f"diff_{name}"][t, running] for name in outputs]
             for name, diff in zip(names, G.evaluate(graph, arguments + seeds), strict=True):
                 if (x := cell.parameters[name]) in step.weights:
@@ -105,15 +107,16 @@ def _pullback(pass_: Pass) -> tuple[list[str], G.Graph]:
     """From a step's arguments and the gradients of its results, those of the named parameters."""
     cell: TracedCell = pass_.cell
     graph = cell.step.graph
-    names = [*dict.fromkeys([*map(name_of, cell.step.states), *pass_.wanted])]
+    states = [x for x in cell.step.states if x.dtype.kind == "f"]
+    names = [*dict.fromkeys([*map(name_of, states), *pass_.wanted])]
     wanted = [cell.parameters[name] for name in names]
-    results = [*cell.step.next_states]
+    results = [cell.results[f"dst_{name_of(x)}"] for x in states]
     results += (cell.results[name] for name in cell.outputs if name in pass_.seeded)
     seeds = [G.parameter(f"seed {i}", y.shape, y.dtype) for i, y in enumerate(results)]
-    pairs, count = [*zip(results, seeds, strict=True)], len(cell.step.states)
-    carried = dict(zip(cell.step.states, pairs, strict=False))
-    firsts = [x for x in cell.step.states if f"dst_{name_of(x)}" in pass_.seeded]
-    with G.for_any_rows():
+    pairs, count = [*zip(results, seeds, strict=True)], len(states)
+    carried = dict(zip(states, pairs, strict=False))
+    firsts = [x for x in states if f"dst_{name_of(x)}" in pass_.seeded]
+    with G.for_any_rows([*cell.symbols]):
         found = G.gradients_through_time(pairs[count:], carried, firsts, wanted)
     diffs = [
         G.full(x.shape, 0, x.dtype) if g is None else g for x, g in zip(wanted, found, strict=True)

@@ -42,14 +42,14 @@ class _Backward(NamedTuple):
 class Sweeps:
     def __init__(self, cell: TracedCell, wanted: Iterable[str]) -> None:
         self._cell, self._wanted = cell, [cell.parameters[name] for name in wanted]
-        with G.for_any_rows():
+        with G.for_any_rows([*cell.symbols]):
             self._ragged = Ragged(cell) if cell.with_lengths else None
             self._step = step = self._ragged.step if self._ragged else cell.step
             self._states = [x for x in step.states if x.dtype.kind == "f"]
             self._ranks = {x.ndim for x in step.graph.nodes if x.op.startswith("conv")}
             varying = dependents(step.graph.nodes, (*step.inputs, *step.states))
             # The forward pass cannot know which results will get gradients, and saves for all.
-            values = self._backward_step(cell.results).values if self._wanted else []
+            values = self._backward_step(cell.real_results).values if self._wanted else []
             saved = worth_saving([x for x in step.graph.nodes if x in varying], step.states, values)
         self._saved = sorted(saved, key=lambda x: -x.dtype.itemsize)
         self.saved = [like(self._stored(x), f"%saved{n}") for n, x in enumerate(self._saved)]
@@ -57,7 +57,7 @@ class Sweeps:
 
     def forward(self, T: Dim, N: Dim) -> Named:
         """The results, and what is saved."""
-        step, given, at = self._step, self._given(T, N), _Sized(N)
+        step, given, at = self._step, self._given(T, N), _AtRows(N)
         outputs = [*step.outputs, *map(self._stored, self._saved)]
         lasts, stacks = self._sweep(
             T,
@@ -73,14 +73,14 @@ class Sweeps:
 
     def backward(self, T: Dim, N: Dim, seeded: Sequence[str]) -> Named:
         """The gradients. Those of weights are added to parameters of their own names."""
-        step, given, at = self._step, self._given(T, N), _Sized(N)
-        with G.for_any_rows():
+        step, given, at = self._step, self._given(T, N), _AtRows(N)
+        with G.for_any_rows([*self._cell.symbols]):
             back = self._backward_step(seeded)
             known = {x: self._loaded(each) for x, each in zip(self._saved, self.saved, strict=True)}
             values = iter(replaced(back.values, known))
         of_states = [at(next(values)) for _ in back.of_states]
         of_inputs = {x: at(next(values)) for x in back.of_inputs}
-        sums = _Sums({at(x): at(next(values)) for x in back.of_fixed}, N)
+        sums = _WeightSums({at(x): at(next(values)) for x in back.of_fixed}, N)
 
         frames = {at(x): given[name_of(x)] for x in step.inputs}
         seeds = [back.seeds[name] for name in seeded if name in self._cell.outputs]
@@ -180,7 +180,7 @@ class Sweeps:
         return G.transpose(x, order) if x.ndim in self._ranks else x
 
 
-class _Sums:
+class _WeightSums:
     """Gradients that all steps add to. A product of few terms, or a scatter, is done once for all
     steps at the end. Other terms are added as the steps go."""
 
@@ -237,7 +237,7 @@ def _factors(term: Node, rows: Dim) -> tuple[Node, ...]:
     return ()
 
 
-class _Sized:
+class _AtRows:
     """Gives a step's nodes at some number of rows."""
 
     def __init__(self, rows: Dim) -> None:

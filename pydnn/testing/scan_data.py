@@ -38,7 +38,7 @@ def draw_seeds(desc: ScanDesc, seed: int = 0) -> dict[str, Array]:
     rng = np.random.default_rng([seed, 1])
     return {
         f"diff_{name}": rng.uniform(-1, 1, dims_of(desc, name)).astype(desc.dtype.numpy)
-        for name in desc.cell.results
+        for name in desc.cell.real_results
     }
 
 

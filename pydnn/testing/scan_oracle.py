@@ -67,12 +67,14 @@ class ScanOracle:
         ]
 
     def check_differences(self, gradients: Arrays, full: bool) -> list[Row]:
-        point = widened(self.arguments)
+        point, real = widened(self.arguments), self._desc.cell.real_results
 
         def losses(moved: Arrays) -> Array:
             [(name, points)] = moved.items()
             each = (loop(self._desc, point | {name.removeprefix("diff_"): x}) for x in points)
-            return np.array([sum(np.vdot(self.seeds[f"diff_{n}"], y[n]) for n in y) for y in each])
+            return np.array(
+                [sum(np.vdot(self.seeds[f"diff_{n}"], y[n]) for n in real) for y in each]
+            )
 
         def bound(name: str, slope: float) -> float:
             _, size, drift = self._gradients[name]
@@ -138,6 +140,8 @@ def _gaps(cell: TracedCell) -> dict[str, G.Node]:
         if node.shape[:1] == (G.ROWS,) and node.inputs and (x := node.inputs[0]).dtype.kind == "f":
             if node.op in ("relu", "abs", "sign"):
                 gaps.append(x)
+            elif node.op in ("floor", "rint"):
+                gaps.append((y := x + 0.5 * (node.op == "rint")) - G.rint(y))
             elif node.op in ("less", "less_equal", "equal", "maximum", "minimum"):
                 gaps.append(x - node.inputs[1])
             elif node.op in ("max", "min"):
@@ -155,7 +159,8 @@ def _retyped(cell: TracedCell, real: np.dtype[np.floating]) -> TracedCell:
     for node in in_order([*graph.inputs, *graph.outputs]):
         inputs = [new[x] for x in node.inputs]
         if node.dtype.kind != "f" or node.op not in ("parameter", "constant", "cast"):
-            new[node] = node.on(*inputs)
+            with G.for_any_rows():
+                new[node] = node.on(*inputs)
         elif node.op == "parameter":
             new[node] = G.parameter(node.attrs["name"], node.shape, real)
         else:

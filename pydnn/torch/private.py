@@ -23,7 +23,6 @@ NAMES = (
     "torch._C:_get_tracing_state",
     "torch._C:_has_storage",
     "torch._C:_is_any_autocast_enabled",
-    "torch._C:_is_fwd_grad_enabled",
     "torch._C:_is_torch_function_mode_enabled",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_will_engine_execute_node",
@@ -57,7 +56,6 @@ if MISSING:
 # These are needed before a call can be told from others, so each has a substitute.
 VF = _find("torch:_VF")
 DeviceContext = _find("torch.utils._device:DeviceContext")
-is_forward_mode_enabled = _find("torch._C:_is_fwd_grad_enabled", lambda: True)
 overload_method: Callable[[_Method], _Method] = _find(
     "torch._jit_internal:_overload_method", lambda method: method
 )

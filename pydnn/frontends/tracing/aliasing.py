@@ -5,9 +5,8 @@ That is the whole effect unless a view shares the memory. Such a view is refused
 
 from typing import NamedTuple
 
-from pydnn.frontends.tracing import shapes
 from pydnn.frontends.tracing.refusal import Refusal
-from pydnn.frontends.tracing.values import Traced, converted
+from pydnn.frontends.tracing.values import Traced, over_rows, stored_as
 from pydnn.graph.node import Node
 
 _NO_KEY = object()
@@ -35,7 +34,8 @@ class Holder:
         self._region: Node | None = None
         """Its place in the memory, as a node. None stands for all of it."""
         if base:
-            self._region = base._region if base._is_written and base._origin[0] else value.node
+            is_inherited = base._is_written and base._origin[0]
+            self._region = base._region if is_inherited else value.parts[0].node
         self._writes: list[_ViewWrite] = base._writes if base else []
         """All views of one memory share this list."""
         self._seen = len(self._writes)
@@ -52,24 +52,32 @@ class Holder:
         return self.value
 
     def write(self, new: Traced) -> None:
-        if self.is_argument:
-            raise Refusal("the step writes into its argument; write a = a + b in place of a += b")
+        self._check_ownership()
         old = self.value
-        if new.shape != old.shape or (new.dtype != old.dtype and old.dtype.kind != "f"):
+        if old.axis is None and new.axis is not None and old.ndim == new.ndim:
+            old = over_rows(old.within(new.batch), new.axis)
+        if new.shape != old.shape or (new.dtype != old.dtype and old.dtype.kind not in "fc"):
             raise Refusal(
                 f"a {new.dtype}{list(new.shape)} result does not fit into "
                 f"{old.dtype}{list(old.shape)}; write a = a + b in place of a += b"
             )
-        self.value, self._is_written = converted(new, old.dtype), True
-        self._writes.append(_ViewWrite(self._region, self._origin))
+        self.value, self._is_written = stored_as(new, old.dtype), True
+        self._writes.append(_ViewWrite(self._region, (self._origin[0], repr(self._origin[1]))))
         self._seen = len(self._writes)
 
-    def assign(self, key: object, new: Traced) -> None:
-        """`x[key] = new`. In `x[key] += y`, that comes after a write into the view `x[key]`."""
-        shapes.index(self.value, key)  # it refuses the keys that cannot be compared
-        if [write.origin for write in self._writes[self._seen :]] == [(self, key)]:
+    def rebind(self, view: Traced) -> None:
+        """The same memory in another shape."""
+        self._check_ownership()
+        self.value = view
+
+    def _check_ownership(self) -> None:
+        if self.is_argument:
+            raise Refusal("the step writes into its argument; write a = a + b in place of a += b")
+
+    def expect_assignment(self, key: object) -> None:
+        """In `x[key] += y`, the assignment comes after a write into the view `x[key]`."""
+        if [write.origin for write in self._writes[self._seen :]] == [(self, repr(key))]:
             self._seen += 1
-        self.write(shapes.assigned(self.read(), key, new))
 
 
 def _are_apart(a: Node | None, b: Node | None) -> bool:

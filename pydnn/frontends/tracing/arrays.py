@@ -8,14 +8,20 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import pydnn.graph as G
 from pydnn.core.sizes import Dim
-from pydnn.frontends.tracing import products, shapes, values
+from pydnn.frontends.tracing import indexing, products, ufuncs
 from pydnn.frontends.tracing.aliasing import Holder
 from pydnn.frontends.tracing.functions import FUNCTIONS, OPERANDS, TAKE_ARRAYS, VIEWS
 from pydnn.frontends.tracing.generators import Draws
-from pydnn.frontends.tracing.refusal import MOST_OPERATIONS, Refusal, current_place, too_large
+from pydnn.frontends.tracing.refusal import (
+    ADVICE,
+    MOST_OPERATIONS,
+    Refusal,
+    current_place,
+    meant,
+    too_large,
+)
 from pydnn.frontends.tracing.values import SharedRows, Traced
 
-_ADVICE = "write it with the functions that a step may use, which docs/cells.md lists"
 DRAW = (
     "the step draws random numbers, which would be frozen into a constant; "
     "draw the mask or the noise outside, and pass it among the inputs"
@@ -91,6 +97,13 @@ class ArrayRecorder:
     def value(self, x: Any) -> Traced:
         return self.operand(x) if isinstance(x, TracedArray) else self.batch.constant(x)
 
+    def key(self, key: object) -> tuple[Any, ...]:
+        """An index. Beside an array, NumPy takes integers for arrays too."""
+        items = key if isinstance(key, tuple) else (key,)
+        arrays = TracedArray, np.ndarray, list, range
+        kinds = (*arrays, int, np.integer) if any(isinstance(x, arrays) for x in items) else ()
+        return tuple(self.value(x) if isinstance(x, kinds) else x for x in items)
+
     def record(
         self, compute: Callable[[], Any], base: "TracedArray | None" = None, **key: Any
     ) -> Any:
@@ -101,11 +114,10 @@ class ArrayRecorder:
                 raise too_large()
             if self.draws.have_happened():
                 raise Refusal(DRAW)
-            result = compute()
+            with G.for_any_rows():
+                result = compute()
         except (ValueError, TypeError, ArithmeticError) as error:
-            # A TypeError here is an argument that the traced function lacks.
-            advice = f"; {_ADVICE}" if isinstance(error, TypeError) else ""
-            cause = error.cause if isinstance(error, Refusal) else f"{error}{advice}"
+            cause = error.cause if isinstance(error, Refusal) else str(error)
             raise self.noted(Refusal(cause)) from None
         memory = None if base is None else base.variable
         if isinstance(result, list):
@@ -128,7 +140,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def __init__(self, recorder: ArrayRecorder, variable: Holder) -> None:
         self.recorder, self.variable, self.place = recorder, variable, current_place()
         self._shape, self.dtype = variable.read().shape, variable.read().dtype
-        recorder.places.setdefault(variable.read().node, self.place)
+        recorder.places.setdefault(variable.read().parts[0].node, self.place)
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
@@ -154,28 +166,40 @@ class TracedArray(NDArrayOperatorsMixin):
         return iter(self.__array_function__(np.unstack, (), (self,), {}))
 
     def __getitem__(self, key: object) -> Any:
-        return self.recorder.record(lambda: shapes.index(self.variable.read(), key), self, key=key)
+        key = self.recorder.key(key)
+        base = None if indexing.has_picks(key) else self
+        return self.recorder.record(
+            lambda: indexing.index(self.variable.read(), key), base, key=key
+        )
 
     def __setitem__(self, key: object, new: object) -> None:
-        self.recorder.record(lambda: self.variable.assign(key, self.recorder.value(new)))
+        recorder, variable = self.recorder, self.variable
+
+        def assign() -> None:
+            variable.expect_assignment(items := recorder.key(key))
+            variable.write(indexing.assigned(variable.read(), items, recorder.value(new)))
+
+        recorder.record(assign)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         recorder, name = self.recorder, ufunc.__name__
         (out,) = options.pop("out", [None])[:1]
 
         def compute() -> Traced | None:
-            is_known = name in values.OF_REALS or name in values.OF_ANY_TYPE or name == "matmul"
+            is_known = name in ufuncs.OF_REALS or name in ufuncs.OF_ANY_TYPE or name == "matmul"
             if not is_known or method != "__call__" or options:
                 spelling = name if method == "__call__" else f"{name}.{method}"
                 given = "".join(f" with {option}=" for option in options)
-                raise Refusal(f"{spelling}{given} cannot be compiled; {_ADVICE}")
+                raise Refusal(f"{spelling}{given} cannot be compiled; {ADVICE}")
             if any(x is recorder.rows for x in inputs):
                 raise Refusal(ROW_ARITHMETIC)
-            operands = [x if type(x) in (int, float, bool) else recorder.value(x) for x in inputs]
+            operands = [
+                x if type(x) in (int, float, complex, bool) else recorder.value(x) for x in inputs
+            ]
             if name == "matmul":
                 result = products.matmul(*map(recorder.value, inputs))
             else:
-                result = values.call(name, *operands)
+                result = ufuncs.call(name, *operands)
             if out is None:
                 return result
             if not isinstance(out, TracedArray):
@@ -196,7 +220,7 @@ class TracedArray(NDArrayOperatorsMixin):
 
         def compute() -> Any:
             if function not in FUNCTIONS:
-                raise Refusal(f"np.{function.__name__} cannot be compiled; {_ADVICE}")
+                raise Refusal(f"np.{function.__name__} cannot be compiled; {ADVICE}")
             given = [recorder.operand(x, takes_arrays) for x in args]
             part = OPERANDS.get(function, slice(0))
             given[part] = map(recorder.value, args[part])
@@ -206,7 +230,7 @@ class TracedArray(NDArrayOperatorsMixin):
                 *named.values(),
             ):
                 raise Refusal(ROW_ARITHMETIC)
-            return FUNCTIONS[function](*given, **named)
+            return meant(f"np.{function.__name__}", FUNCTIONS[function], given, named)
 
         return recorder.record(compute, self if function in VIEWS else None)
 
@@ -224,9 +248,12 @@ class TracedArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        raise self.recorder.noted(Refusal(f".{name} cannot be compiled; {_ADVICE}"))
+        raise self.recorder.noted(Refusal(f".{name} cannot be compiled; {ADVICE}"))
 
-    T, mT = property(np.transpose), property(np.matrix_transpose)
+    T, mT, real, imag = map(property, (np.transpose, np.matrix_transpose, np.real, np.imag))
+    any, all, argmax, argmin = map(_method, (np.any, np.all, np.argmax, np.argmin))
+    cumsum, round, take, diagonal = map(_method, (np.cumsum, np.round, np.take, np.diagonal))
+    conj = _method(np.conjugate)
     sum, mean, var, std, max, min = map(_method, (np.sum, np.mean, np.var, np.std, np.max, np.min))
     clip, dot, copy, squeeze, swapaxes = map(
         _method, (np.clip, np.dot, np.copy, np.squeeze, np.swapaxes)
@@ -237,10 +264,10 @@ class TracedArray(NDArrayOperatorsMixin):
         "np.where(condition, a, b), and use & | ~, np.maximum and np.minimum for Python's own"
     )
     __float__ = __int__ = __index__ = __complex__ = item = tolist = _refusing(
-        "a traced value cannot become a Python number or an index; use NumPy's functions in place "
-        "of math's, and np.where to choose"
+        "a traced value cannot become a Python number; use NumPy's functions in place "
+        "of math's, and np.take to look it up in a plain array"
     )
     __array__ = _refusing(
         "a function here turns a traced value into a plain array with asarray, as "
-        f"scipy.special.softmax does; {_ADVICE}"
+        f"scipy.special.softmax does; {ADVICE}"
     )

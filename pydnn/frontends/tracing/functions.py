@@ -1,4 +1,4 @@
-"""NumPy's functions on traced values, with NumPy's signatures. Ufuncs are in `values`."""
+"""NumPy's functions on traced values, with NumPy's signatures. Ufuncs are in `ufuncs`."""
 
 import functools
 import operator
@@ -10,7 +10,7 @@ import numpy as np
 
 import pydnn.graph as G
 from pydnn.core.sizes import Dim
-from pydnn.frontends.tracing import products, shapes, values
+from pydnn.frontends.tracing import indexing, products, shapes, ufuncs, values
 from pydnn.frontends.tracing.refusal import Refusal
 from pydnn.frontends.tracing.values import Traced, reduced
 
@@ -30,7 +30,7 @@ def _reduction(op: str) -> Callable[..., Traced]:
 
 
 def _mean(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-    return reduced(G.mean, a, axis, keepdims)
+    return values.mean(a, axis, keepdims)
 
 
 def _var(
@@ -97,6 +97,33 @@ def _outer(a: Traced, b: Traced) -> Traced:
     return products.einsum("i,j->ij", shapes.reshape(a, [-1]), shapes.reshape(b, [-1]))
 
 
+def _place_of(op: str) -> Callable[..., Traced]:
+    def place(a: Traced, axis: int | None = None, *, keepdims: bool = False) -> Traced:
+        return values.extreme(op, *shapes.flattened(a, axis), keepdims)[1]
+
+    return place
+
+
+def _logical(op: str) -> Callable[..., Traced]:
+    def reduce(a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+        return values.repeated(op, values.converted(a, G.BOOL), axis, keepdims)
+
+    return reduce
+
+
+def _pad(
+    array: Traced, pad_width: Any, mode: str = "constant", *, constant_values: float = 0
+) -> Traced:
+    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
+        array = shapes.pad(array, axis, widths, mode, float(constant_values))
+    return array
+
+
+def _take(a: Traced, indices: Traced, axis: int | None = None) -> Traced:
+    a, axis = shapes.flattened(a, axis)
+    return indexing.picked(a, {values.checked_axis(axis, a.ndim): indices})
+
+
 VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.reshape: lambda a, shape: shapes.reshape(a, _sizes(shape)),
     np.transpose: _transpose,
@@ -111,6 +138,9 @@ VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.hsplit: lambda ary, indices_or_sections: _split(
         ary, indices_or_sections, min(ary.ndim - 1, 1)
     ),
+    np.real: lambda val: values.part(val, 0),
+    np.imag: lambda val: values.part(val, 1),
+    np.diagonal: lambda a, offset=0, axis1=0, axis2=1: shapes.diagonal(a, offset, axis1, axis2),
     np.unstack: lambda x, axis=0: shapes.unstack(x, axis),
 }
 """Their results share the memory of their first argument."""
@@ -120,6 +150,22 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.sum: _reduction("sum"),
     **dict.fromkeys([np.max, np.amax], _reduction("max")),
     **dict.fromkeys([np.min, np.amin], _reduction("min")),
+    np.any: _logical("max"),
+    np.all: _logical("min"),
+    np.argmax: _place_of("max"),
+    np.argmin: _place_of("min"),
+    np.cumsum: lambda a, axis=None: values.cumsum(*shapes.flattened(a, axis)),
+    **dict.fromkeys([np.round, np.around], lambda a, decimals=0: ufuncs.rounded(a, decimals)),
+    np.angle: lambda z: ufuncs.angle(z),
+    np.roll: lambda a, shift, axis=None: shapes.roll(a, shift, axis),
+    np.pad: _pad,
+    np.diag: lambda v, k=0: shapes.diag(v, k),
+    np.tril: lambda m, k=0: shapes.banded(m, -np.inf, k),
+    np.triu: lambda m, k=0: shapes.banded(m, k, np.inf),
+    np.take: _take,
+    np.take_along_axis: lambda arr, indices, axis=-1: indexing.taken_along(arr, indices, axis),
+    np.linalg.inv: products.inverse,
+    np.linalg.solve: products.solve,
     np.mean: _mean,
     np.var: _var,
     np.std: _std,
@@ -142,8 +188,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
 OPERANDS: dict[Callable[..., Any], slice] = {
     np.where: slice(1),
     np.clip: slice(1),
-    np.dot: slice(2),
-    np.outer: slice(2),
+    **dict.fromkeys([np.dot, np.outer, np.take, np.take_along_axis, np.linalg.solve], slice(2)),
     np.einsum: slice(1, None),
 }
 """The arguments that must be values, even if they come as numbers or lists."""

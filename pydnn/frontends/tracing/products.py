@@ -4,17 +4,21 @@ A few vectors in each row by weights are one `matmul` each, which the engine for
 Matrices inside a row are one `matmul` in all. Every other product is a multiplication and a sum.
 """
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 import pydnn.graph as G
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.sizes import Dim
 from pydnn.frontends.einsum import parsed
 from pydnn.frontends.tracing.refusal import Refusal, mixing
-from pydnn.frontends.tracing.values import Traced, common_type, over_rows
-from pydnn.graph.node import Node, volume
+from pydnn.frontends.tracing.shapes import expand_dims, size_along, squeeze
+from pydnn.frontends.tracing.values import Traced, aligned, bilinear, common_type, over_rows
+from pydnn.graph.node import Node, common_shape, volume
 
 Labels: TypeAlias = Sequence[Hashable]
 
@@ -53,6 +57,10 @@ class _Subscripted(NamedTuple):
 
 def contract(a: Traced, of_a: Labels, b: Traced, of_b: Labels, result: Labels) -> Traced:
     """The sum over all labels that `result` lacks."""
+    return bilinear(lambda a, b: _real_contraction(a, of_a, b, of_b, result), a, b)
+
+
+def _real_contraction(a: Traced, of_a: Labels, b: Traced, of_b: Labels, result: Labels) -> Traced:
     what = f"this product of {list(a.shape)} and {list(b.shape)}"
     if any(len(set(labels)) < len(labels) for labels in (of_a, of_b, result)):
         raise Refusal(f"{what} takes a diagonal; multiply by an identity matrix and sum instead")
@@ -71,8 +79,7 @@ def contract(a: Traced, of_a: Labels, b: Traced, of_b: Labels, result: Labels) -
         raise Refusal(f"the sizes in {what} do not match")
     kept = [_ROW] * (a.has_rows or b.has_rows) + [x for x in result if x != row]
     product = _product(*((right, left) if _ROW in right.labels else (left, right)), kept)
-    with G.for_any_rows():
-        node = product.arranged(*([x] for x in kept))
+    node = product.arranged(*([x] for x in kept))
     return Traced(node, None if row is None else result.index(row), a.batch)
 
 
@@ -100,11 +107,9 @@ def _product(a: _Subscripted, b: _Subscripted, kept: Labels) -> _Subscripted:
             return _by_weights(a, b, inner, columns)
         if _ROW not in b.labels or min(vectors, a.size(inner), b.size(columns)) >= _LEAST_SIDE:
             apart, labels = [[x] for x in heads], [*heads, *free, *columns]
-            with G.for_any_rows():
-                product = a.arranged(*apart, free, inner) @ b.arranged(*apart, inner, columns)
-                return _Subscripted(
-                    G.reshape(product, map((a.sizes | b.sizes).__getitem__, labels)), labels
-                )
+            product = a.arranged(*apart, free, inner) @ b.arranged(*apart, inner, columns)
+            sizes = a.sizes | b.sizes
+            return _Subscripted(G.reshape(product, (sizes[x] for x in labels)), labels)
     # The larger factor keeps its order, so that a matrix state is read as it lies.
     larger = max(a, b, key=lambda x: (_ROW in x.labels, len(x.labels)))
     labels = [*dict.fromkeys([*larger.labels, *kept] if inner else kept)]
@@ -160,10 +165,47 @@ def linear(x: Traced, weights: Traced) -> Traced:
 
 
 def einsum(equation: object, *operands: Traced) -> Traced:
-    if not isinstance(equation, str) or len(operands) != 2 or equation.count(",") != 1:
-        raise Refusal("einsum takes an equation and two operands here; divide it into such steps")
+    """From left to right. A single operand is multiplied by 1."""
+    if not isinstance(equation, str):
+        raise Refusal("einsum with lists of axes cannot be compiled; write its equation as text")
     try:
-        (of_a, of_b), result = parsed(equation, [x.ndim for x in operands])
+        (labels, *rest), result = parsed(equation, [x.ndim for x in operands])
     except InvalidArguments as error:
         raise Refusal(str(error)) from None
-    return contract(operands[0], of_a, operands[1], of_b, result)
+    product, *factors = operands
+    if not factors:
+        return contract(product, labels, product.batch.constant(np.int32(1)), [], result)
+    for factor in factors:
+        own, *rest = rest
+        wanted = {*result}.union(*rest)
+        kept = [x for x in dict.fromkeys([*labels, *own]) if x in wanted] if rest else result
+        product, labels = contract(product, labels, factor, own, kept), kept
+    return product
+
+
+def conv(x: Traced, weights: Traced, **form: Any) -> Traced:
+    """x is [images, channels, …], or one image. `form` is that of the graph's `conv`."""
+    x, weights = common_type([x, weights], is_real=True)
+    if weights.has_rows:
+        raise Refusal("these filters change from step to step; multiply by shifted slices instead")
+    leading = x.ndim - weights.ndim + 1
+    if x.axis is not None and x.axis >= leading:
+        raise mixing(f"a convolution of {list(x.shape)}", "put the rows on the first axis")
+    batch, image = x.node.shape[: 1 - weights.ndim], x.node.shape[1 - weights.ndim :]
+    y = G.conv(G.reshape(x.node, (volume(batch), *image)), weights.node, **form)
+    return x.on(G.reshape(y, (*batch, *y.shape[1:])))
+
+
+def solve(a: Traced, b: Traced) -> Traced:
+    """b holds matrices, or is one vector."""
+    if b.ndim == 1:
+        return squeeze(solve(a, expand_dims(b, -1)), -1)
+    for x, axis in itertools.product((a, b), (-2, -1)):
+        x.node_axis(axis, "solving")
+    nodes, rows = aligned(common_type([a, b], is_real=True))
+    batch = common_shape([x.shape[:-2] for x in nodes])
+    return Traced(G.solve(*(G.broadcast(x, batch + x.shape[-2:]) for x in nodes)), rows, a.batch)
+
+
+def inverse(a: Traced) -> Traced:
+    return solve(a, a.batch.constant(np.eye(size_along(a, -1, "inverting"))))

@@ -4,13 +4,16 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
+from typing import Any
 
 from pydnn.core.errors import InvalidArguments, Unimplemented
 
 MOST_OPERATIONS = 2000
 """In one step. The time to compile grows faster than their number."""
+
+ADVICE = "write it with the functions that a step may use, which docs/cells.md lists"
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "torch", "pydnn", "pytest", "_pytest"}
 
@@ -34,6 +37,18 @@ def too_large() -> Refusal:
     )
 
 
+def meant(
+    spelling: str, meaning: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """The meaning's result. Its signature has only the arguments that can be compiled."""
+    try:
+        return meaning(*args, **options)
+    except TypeError:
+        taken = inspect.signature(meaning).parameters
+        given = ", ".join(f"{name}=" for name in options if name not in taken) or "these arguments"
+        raise Refusal(f"{spelling} with {given} cannot be compiled; {ADVICE}") from None
+
+
 @functools.lru_cache(1024)
 def is_library(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] in _LIBRARIES
@@ -53,9 +68,14 @@ def current_place() -> str | None:
     return _first_of_user(traceback.walk_stack(inspect.currentframe()))
 
 
-def place_of_function(function: Callable[..., object]) -> str:
-    while isinstance(function, functools.partial):
+def unwrapped(function: Callable[..., object]) -> Callable[..., object]:
+    while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
+    return function
+
+
+def place_of_function(function: Callable[..., object]) -> str:
+    function = unwrapped(function)
     for each in (function, getattr(function, "forward", None), type(function).__call__):
         if code := getattr(each, "__code__", None):
             return f"{code.co_filename}:{code.co_firstlineno}"

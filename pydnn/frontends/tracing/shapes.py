@@ -1,10 +1,11 @@
 """Views and joins of traced values."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, cast
+
+import numpy as np
 
 import pydnn.graph as G
 from pydnn.core.sizes import Dim
@@ -15,10 +16,13 @@ from pydnn.frontends.tracing.values import (
     checked_axes,
     checked_axis,
     common_type,
-    converted,
+    filled_like,
     over_rows,
+    partwise,
+    where,
     without,
 )
+from pydnn.graph.node import with_axis
 
 
 def _filled(sizes: Sequence[Dim], count: int) -> tuple[int, ...] | None:
@@ -35,6 +39,7 @@ def _count(sizes: Sequence[Dim]) -> int:
     return math.prod(cast(Sequence[int], sizes))
 
 
+@partwise(0)
 def reshape(x: Traced, shape: Sequence[Dim]) -> Traced:
     what = f"reshaping {list(x.shape)} to {list(shape)}"
     if x.axis is None:
@@ -50,6 +55,7 @@ def reshape(x: Traced, shape: Sequence[Dim]) -> Traced:
     raise mixing(what, "give them an axis of their own, as in x.reshape(x.shape[0], heads, -1)")
 
 
+@partwise(0)
 def transpose(x: Traced, axes: Iterable[int]) -> Traced:
     if len(order := checked_axes(axes, x.ndim)) != x.ndim:
         raise Refusal(f"expected an order of all {x.ndim} axes, got {order}")
@@ -86,6 +92,7 @@ def squeeze(x: Traced, axes: int | Iterable[int] | None) -> Traced:
     return reshape(x, without(x.shape, checked_axes(axes, x.ndim)))
 
 
+@partwise(0)
 def broadcast_to(x: Traced, shape: Sequence[Dim]) -> Traced:
     shape, added = [*shape], len(shape) - x.ndim
     if x.axis is not None and added >= 0 and shape[x.axis + added] in x.batch.counts:
@@ -101,6 +108,7 @@ def broadcast_to(x: Traced, shape: Sequence[Dim]) -> Traced:
     return Traced(G.broadcast(node, (x.prefix or target.prefix) + own), axis, x.batch)
 
 
+@partwise(0)
 def narrow(x: Traced, axis: int, part: slice) -> Traced:
     inner = x.node_axis(axis, "slicing")
     taken = range(cast(int, x.node.shape[inner]))[part]
@@ -108,7 +116,8 @@ def narrow(x: Traced, axis: int, part: slice) -> Traced:
 
 
 def size_along(x: Traced, axis: int, what: str) -> int:
-    return cast(int, x.node.shape[x.node_axis(axis, what)])
+    x.node_axis(axis, what)
+    return cast(int, x.shape[axis])
 
 
 def split(x: Traced, cuts: Iterable[int], axis: int) -> list[Traced]:
@@ -121,67 +130,7 @@ def unstack(x: Traced, axis: int) -> list[Traced]:
     return [squeeze(part, axis) for part in parts]
 
 
-def _spelled_out(key: object, rank: int) -> list[Any]:
-    """An index with one entry for each axis, and None for each new one."""
-    items = [*key] if isinstance(key, tuple) else [key]
-    for item in items:
-        is_integer = hasattr(item, "__index__") and not getattr(item, "ndim", 0)
-        is_basic = item is None or item is ... or isinstance(item, slice) or is_integer
-        if not is_basic or isinstance(item, bool | Traced):
-            raise Refusal(
-                "an index may hold only integers, slices, None and ...; choose elements with "
-                "where, and look embeddings up before the scan"
-            )
-    missing = rank - sum(item is not None and item is not ... for item in items)
-    if missing < 0 or items.count(...) > 1:
-        raise Refusal(f"expected an index for {rank} axes, got {key}")
-    at = items.index(...) if ... in items else len(items)
-    return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
-
-
-def _as_slice(x: Traced, axis: int, item: Any) -> slice:
-    if isinstance(item, slice):
-        return item
-    size = size_along(x, axis, "indexing")
-    if not -size <= (place := operator.index(item)) < size:
-        raise Refusal(f"index {place} is out of range for axis {axis} of {list(x.shape)}")
-    return slice(place % size, place % size + 1)
-
-
-def index(x: Traced, key: object) -> Traced:
-    shape: list[Dim] = []
-    axes = iter(range(x.ndim))
-    for item in _spelled_out(key, x.ndim):
-        if item is None:
-            shape.append(1)
-            continue
-        axis = next(axes)
-        if item != slice(None):
-            x = narrow(x, axis, _as_slice(x, axis, item))
-        if isinstance(item, slice):
-            shape.append(x.shape[axis])
-    return reshape(x, shape)
-
-
-def assigned(x: Traced, key: object, new: Traced) -> Traced:
-    """x after `x[key] = new`."""
-    items = [item for item in _spelled_out(key, x.ndim) if item is not None]
-    new = broadcast_to(converted(new, x.dtype), index(x, key).shape)
-
-    def replaced(old: Traced, axis: int) -> Traced:
-        if axis == x.ndim:
-            return reshape(new, old.shape)
-        if items[axis] == slice(None):
-            return replaced(old, axis + 1)
-        taken = range(size_along(old, axis, "writing"))[_as_slice(old, axis, items[axis])]
-        if taken.step != 1:
-            raise Refusal("a write cannot skip elements; build the value with stack and reshape")
-        before, middle, after = split(old, [taken.start, taken.start + len(taken)], axis)
-        return concatenate([before, replaced(middle, axis + 1), after], axis)
-
-    return replaced(x, 0)
-
-
+@partwise(0)
 def concatenate(parts: Sequence[Traced], axis: int) -> Traced:
     parts = common_type(parts)
     shapes = " and ".join(str(list(x.shape)) for x in parts)
@@ -206,3 +155,69 @@ def stack(parts: Sequence[Traced], axis: int) -> Traced:
             for x, loose in zip(parts, is_loose, strict=True)
         ]
     return concatenate([expand_dims(x, axis) for x in parts], axis)
+
+
+def flattened(x: Traced, axis: Any) -> tuple[Traced, Any]:
+    """For the functions that work along all elements if they are given no axis."""
+    return (reshape(x, [-1]), 0) if axis is None else (x, axis)
+
+
+def roll(x: Traced, shifts: Any, axes: Any) -> Traced:
+    y, axes = flattened(x, axes)
+    for shift, axis in np.broadcast(shifts, axes):
+        if cut := -int(shift) % size_along(y, axis := int(axis), "rolling"):
+            y = concatenate(split(y, [cut], axis)[::-1], axis)
+    return reshape(y, x.shape)
+
+
+def pad(x: Traced, axis: int, widths: Sequence[int], mode: str, value: float = 0) -> Traced:
+    """The modes are NumPy's. A negative width cuts."""
+    if not any(widths):
+        return x
+    (before, after), size = widths, size_along(x, axis, "padding")
+    if mode not in ("constant", "edge", "wrap", "reflect") or (
+        mode in ("wrap", "reflect") and max(widths) > size - (mode == "reflect")
+    ):
+        raise Refusal(f"padding by {max(widths)} in mode {mode!r} cannot be compiled; join slices")
+
+    def rim(width: int, edge: int, wrapped: slice, reflected: slice) -> Traced:
+        if mode in ("wrap", "reflect"):
+            return narrow(x, axis, wrapped if mode == "wrap" else reflected)
+        last = narrow(x, axis, slice(edge, edge + 1))
+        wide = broadcast_to(last, with_axis(x.shape, checked_axis(axis, x.ndim), width))
+        return wide if mode == "edge" else filled_like(wide, value, x.dtype)
+
+    parts = [narrow(x, axis, slice(max(-before, 0), size + min(after, 0)))]
+    if before > 0:
+        parts.insert(0, rim(before, 0, slice(-before, None), slice(before, 0, -1)))
+    if after > 0:
+        parts.append(rim(after, size - 1, slice(after), slice(-2, -2 - after, -1)))
+    return concatenate(parts, axis)
+
+
+def banded(x: Traced, low: float, high: float) -> Traced:
+    """With zeros outside the diagonals from `low` to `high`."""
+    rows, columns = (np.arange(size_along(x, axis, "masking")) for axis in (-2, -1))
+    offsets = columns - rows[:, None]
+    return where(x.batch.constant((low <= offsets) & (offsets <= high)), x, False)
+
+
+def diagonal(x: Traced, offset: int = 0, first: int = -2, second: int = -1) -> Traced:
+    """It becomes the last axis."""
+    x = move_axes(x, [first, second], [-2, -1])
+    rows, columns = (size_along(x, axis, "taking a diagonal") for axis in (-2, -1))
+    start = offset if offset >= 0 else -offset * columns
+    count = min(rows + min(offset, 0), columns - max(offset, 0))
+    places = slice(start, start + max(count, 0) * (columns + 1), columns + 1)
+    return narrow(reshape(x, [*x.shape[:-2], rows * columns]), -1, places)
+
+
+def diagonal_matrix(x: Traced, offset: int = 0) -> Traced:
+    """With the last axis on this diagonal."""
+    x = pad(x, -1, (max(offset, 0), max(-offset, 0)), "constant")
+    square = [*x.shape, size_along(x, -1, "making a diagonal")]
+    return banded(broadcast_to(expand_dims(x, -2), square), offset, offset)
+
+
+def diag(x: Traced, offset: int = 0) -> Traced:
+    return (diagonal_matrix if x.ndim == 1 else diagonal)(x, offset)

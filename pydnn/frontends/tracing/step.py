@@ -13,6 +13,7 @@ from pydnn.frontends.tracing.arrays import DRAW, ROW_ARITHMETIC, ArrayRecorder, 
 from pydnn.frontends.tracing.generators import GLOBAL_GENERATORS, Draws, generators_of
 from pydnn.frontends.tracing.refusal import Refusal, located, place_of_function
 from pydnn.frontends.tracing.values import (
+    Complex,
     SharedRows,
     Traced,
     check_size,
@@ -121,7 +122,11 @@ def _result(name: str, x: Traced, state: Node | None) -> Node:
             f"the output {name!r} has the shape {shape}; it needs elements, and the rows as its "
             "first axis, by transpose or np.broadcast_to"
         )
-    return converted(x, x.batch.real).node
+    if isinstance(x, Complex):
+        raise Refusal(f"{name!r} is complex; return its .real and its .imag as two values")
+    if state is not None and not np.can_cast(x.dtype, state.dtype, "same_kind"):
+        raise Refusal(f"the state {name!r} changes from {state.dtype} to {x.dtype}; use astype")
+    return converted(x, x.batch.real if state is None else state.dtype).node
 
 
 def _alike_in_all_rows(x: Traced, axis: int) -> Node:

@@ -5,10 +5,11 @@ in the author's order.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from pydnn.frontends.tracing.refusal import MOST_OPERATIONS, Refusal, mixing, to
 from pydnn.graph.node import Node, Shape, common_shape
 
 Operand: TypeAlias = "Traced | float"
+Function = TypeVar("Function", bound=Callable[..., "Traced"])
 INTEGERS = (np.dtype(np.int32), G.S64)
 
 
@@ -26,16 +28,17 @@ class SharedRows:
     """What all values of one trace share."""
 
     real: np.dtype[Any]
-    """The type of every float."""
+    """The type in which floats are computed."""
     counts: Container[object]
     """The plain integers that may stand for the number of rows."""
     as_rows: Callable[["Traced", int], Node]
     """For a value of no row, whose axis meets the rows: its node as one that belongs to rows."""
 
     def constant(self, array: Any) -> "Traced":
-        array = np.asarray(array)
+        if (array := np.asarray(array)).dtype.kind == "c":
+            return Complex(self.constant(array.real), self.constant(array.imag))
         if array.dtype.kind not in "biuf":
-            raise Refusal(f"expected real numbers or truth values, got {array.dtype} values")
+            raise Refusal(f"expected numbers or truth values, got {array.dtype} values")
         is_kept = array.dtype == G.BOOL or array.dtype in INTEGERS
         dtype = array.dtype if is_kept else self.real if array.dtype.kind == "f" else G.S64
         return Traced(G.constant(array, dtype), None, self)
@@ -70,6 +73,19 @@ class Traced:
     def dtype(self) -> np.dtype[Any]:
         return self.node.dtype
 
+    @property
+    def parts(self) -> tuple["Traced", ...]:
+        """The real values that it is made of."""
+        return (self,)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal values, in any trace."""
+        return self.node, self.axis
+
+    def within(self, batch: SharedRows) -> "Traced":
+        return Traced(self.node, self.axis, batch)
+
     def on(self, node: Node) -> "Traced":
         return Traced(node, self.axis, self.batch)
 
@@ -78,6 +94,98 @@ class Traced:
         if (axis := checked_axis(axis, self.ndim)) == self.axis:
             raise mixing(f"{what} along axis {axis}", "name another axis, such as -1")
         return axis + self.has_rows - (self.axis is not None and axis > self.axis)
+
+
+class Complex(Traced):
+    """A pair of real values. Only what is `partwise` or `bilinear`, or knows of this class, can
+    take one: all else asks for its node."""
+
+    def __init__(self, real: Traced, imag: Traced) -> None:
+        batch = real.batch
+        nodes, axis = aligned([converted(x, batch.real) for x in (real, imag)])
+        shape = common_shape([x.shape for x in nodes])
+        self._parts = tuple(Traced(G.broadcast(x, shape), axis, batch) for x in nodes)
+        vars(self).update(axis=axis, batch=batch)
+
+    @property
+    def node(self) -> Node:
+        raise Refusal("this cannot be compiled for complex numbers; apply it to .real and .imag")
+
+    @property
+    def parts(self) -> tuple[Traced, ...]:
+        return self._parts
+
+    @property
+    def has_rows(self) -> bool:
+        return self._parts[0].has_rows
+
+    @property
+    def shape(self) -> Shape:
+        return self._parts[0].shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.result_type(self.batch.real, np.complex64)
+
+    @property
+    def key(self) -> Hashable:
+        return tuple(each.key for each in self._parts)
+
+    def within(self, batch: SharedRows) -> Traced:
+        return joined([each.within(batch) for each in self._parts])
+
+
+def joined(parts: Sequence[Traced]) -> Traced:
+    """The value that has these `parts`."""
+    return Complex(*parts) if len(parts) > 1 else parts[0]
+
+
+def part(x: Any, index: int) -> Any:
+    """The real or the imaginary part of a value, a number, or each of a list."""
+    if isinstance(x, Complex):
+        return x.parts[index]
+    if isinstance(x, list | tuple):
+        return [part(each, index) for each in x]
+    if isinstance(x, Traced):
+        return filled_like(x, 0, x.batch.real) if index else x
+    return (x.real, x.imag)[index]
+
+
+def is_complex(x: object) -> bool:
+    return any(map(is_complex, x)) if isinstance(x, list | tuple) else type(x) in (Complex, complex)
+
+
+def partwise(*places: int) -> Callable[[Function], Function]:
+    """For a function that is linear in the arguments at these places, taken together."""
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def on_parts(*args: Any) -> Any:
+            if not is_complex([args[place] for place in places]):
+                return function(*args)
+            given = ([part(x, i) if n in places else x for n, x in enumerate(args)] for i in (0, 1))
+            return Complex(*(function(*each) for each in given))
+
+        return on_parts
+
+    return decorate
+
+
+def bilinear(product: Callable[[Traced, Traced], Traced], a: Traced, b: Traced) -> Traced:
+    """The product for complex factors too. Imaginary parts that are plainly 0 cost nothing."""
+    if not is_complex([a, b]):
+        return product(a, b)
+    terms: tuple[list[Traced], list[Traced]] = [], []
+    for (i, x), (j, y) in itertools.product(enumerate(a.parts), enumerate(b.parts)):
+        if not ((i and x.node.number == 0) or (j and y.node.number == 0)):
+            terms[(i + j) % 2].append(product(x, y))
+
+    def total(combine: Callable[..., Node], each: list[Traced]) -> Traced:
+        return elementwise(combine, *each) if len(each) > 1 else each[0]
+
+    return Complex(
+        total(operator.sub, terms[0]), total(operator.add, terms[1] or [a.batch.constant(0.0)])
+    )
 
 
 def checked_axis(axis: int, rank: int) -> int:
@@ -98,6 +206,7 @@ def without(shape: Shape, axes: Sequence[int | None]) -> tuple[Dim, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
+@partwise(0)
 def over_rows(x: Traced, axis: int) -> Traced:
     """A value without an axis for rows, of which this axis turns out to be one."""
     size, rest = x.shape[axis], without(x.shape, [axis])
@@ -128,8 +237,8 @@ def aligned(values: Sequence[Traced]) -> tuple[list[Node], int | None]:
 
 def common_type(operands: Sequence[Operand], is_real: bool = False) -> list[Traced]:
     """As in NumPy, Python's numbers adapt. Any float makes all the one float type."""
-    values = [x for x in operands if isinstance(x, Traced)]
-    batch = values[0].batch
+    batch = next(x.batch for x in operands if isinstance(x, Traced))
+    operands = [batch.constant(x) if isinstance(x, complex) else x for x in operands]
     dtype = np.result_type(*(x.dtype if isinstance(x, Traced) else x for x in operands))
     dtype = batch.real if is_real or dtype.kind == "f" else dtype
     return [
@@ -139,6 +248,8 @@ def common_type(operands: Sequence[Operand], is_real: bool = False) -> list[Trac
 
 
 def converted(x: Traced, dtype: np.dtype[Any]) -> Traced:
+    if dtype.kind == "c":
+        return x if isinstance(x, Complex) else Complex(x, x.batch.constant(0.0))
     dtype = x.batch.real if dtype.kind == "f" else dtype
     if dtype not in (x.batch.real, G.BOOL, *INTEGERS):
         raise Refusal(f"a step has no {dtype} values; use floats, bool, int32 or int64")
@@ -147,12 +258,19 @@ def converted(x: Traced, dtype: np.dtype[Any]) -> Traced:
     return x.on(G.cast(x.node, dtype))
 
 
+def stored_as(x: Traced, dtype: np.dtype[Any]) -> Traced:
+    """The same, where a float may also be narrower than the type in which it was computed."""
+    x = converted(x, dtype)
+    return x.on(G.cast(x.node, dtype)) if dtype == G.F32 else x
+
+
 def elementwise(function: Callable[..., Node], *operands: Operand, is_real: bool = True) -> Traced:
     values = common_type(operands, is_real)
     nodes, axis = aligned(values)
     return Traced(function(*nodes), axis, values[0].batch)
 
 
+@partwise(1, 2)
 def where(condition: Traced, a: Operand, b: Operand) -> Traced:
     if not isinstance(a, Traced) and not isinstance(b, Traced):
         a = condition.batch.constant(a)
@@ -169,8 +287,13 @@ def clip(x: Traced, low: "Operand | None", high: "Operand | None") -> Traced:
 
 
 def filled_like(x: Traced, number: float, dtype: np.dtype[Any]) -> Traced:
-    element = converted(x.batch.constant(number), dtype).node
-    return x.on(G.broadcast(element, x.node.shape))
+    like, element = x.parts[0], converted(x.batch.constant(number), dtype)
+    return joined([like.on(G.broadcast(each.node, like.node.shape)) for each in element.parts])
+
+
+@partwise(0)
+def detached(x: Traced) -> Traced:
+    return x.on(G.detach(x.node))
 
 
 def along(
@@ -199,10 +322,43 @@ def reduced(
 
 def repeated(op: str, x: Traced, axes: int | Iterable[int] | None, keeps_axes: bool) -> Traced:
     """A "sum", "max" or "min" in x's own kind of number. Integers are added in 64 bits."""
+    if op == "sum" and isinstance(x, Complex):
+        return Complex(*(repeated(op, each, axes, keeps_axes) for each in x.parts))
     is_counted = x.dtype.kind != "f" and (op == "sum" or x.dtype == G.BOOL)
     wide = converted(x, G.S64) if is_counted else x
     y = reduced(functools.partial(G.reduce, op), wide, axes, keeps_axes, is_real=False)
     return y if op == "sum" else converted(y, x.dtype)
+
+
+@partwise(0)
+def mean(x: Traced, axes: int | Iterable[int] | None, keeps_axes: bool) -> Traced:
+    return reduced(G.mean, x, axes, keeps_axes)
+
+
+@partwise(0)
+def cumsum(x: Traced, axis: int) -> Traced:
+    x = x if x.dtype.kind == "f" else converted(x, G.S64)
+    return along(lambda node, axes: G.cumsum(node, *axes), x, axis)
+
+
+def extreme(op: str, x: Traced, axis: int, keeps_axis: bool) -> list[Traced]:
+    """The "max" or "min", and its index. The first of equal values has all of the gradient."""
+
+    def places(x: Node, axes: list[int]) -> tuple[Node, Node]:
+        shape = [int(size) if axis in axes else 1 for axis, size in enumerate(x.shape)]
+        every = G.constant(np.arange(max(shape)).reshape(shape), x.dtype)
+        is_found = x.equals(G.reduce(op, x, axes)) | ~x.equals(x)
+        return every, G.reduce("min", G.where(is_found, every, max(shape)), axes)
+
+    def value(x: Node, axes: list[int]) -> Node:
+        every, first = places(x, axes)
+        return G.reduce("sum", G.where(every.equals(first), x, 0), axes)
+
+    def index(x: Node, axes: list[int]) -> Node:
+        return G.cast(places(x, axes)[1], G.S64)
+
+    x = converted(x, G.S64) if x.dtype == G.BOOL else x
+    return [reduced(each, x, axis, keeps_axis, is_real=False) for each in (value, index)]
 
 
 def norm(x: Node, axes: Sequence[int], order: object) -> Node:
@@ -216,92 +372,3 @@ def norm(x: Node, axes: Sequence[int], order: object) -> Node:
 def check_size(step: G.Step) -> None:
     if sum(node.kind not in ("leaf", "view") for node in step.graph.nodes) > MOST_OPERATIONS:
         raise too_large()
-
-
-def _numeric(function: Callable[..., Node], on_truths: Callable[..., Node]) -> Callable[..., Node]:
-    return lambda *nodes: (on_truths if nodes[0].dtype == G.BOOL else function)(*nodes)
-
-
-def _ordering(function: Callable[..., Node]) -> Callable[..., Node]:
-    return _numeric(function, lambda *nodes: function(*(G.cast(x, INTEGERS[0]) for x in nodes)))
-
-
-def _logical(function: Callable[..., Node]) -> Callable[..., Node]:
-    return lambda *nodes: function(*(G.cast(x, G.BOOL) for x in nodes))
-
-
-OF_ANY_TYPE: dict[str, Callable[..., Node]] = {
-    "add": _numeric(operator.add, operator.or_),
-    "subtract": operator.sub,
-    "multiply": _numeric(operator.mul, operator.and_),
-    "negative": operator.neg,
-    "positive": lambda x: x,
-    "absolute": abs,
-    "sign": G.sign,
-    "square": lambda x: x * x,
-    "maximum": _numeric(G.maximum, operator.or_),
-    "minimum": _numeric(G.minimum, operator.and_),
-    "less": _ordering(operator.lt),
-    "less_equal": _ordering(operator.le),
-    "greater": _ordering(operator.gt),
-    "greater_equal": _ordering(operator.ge),
-    "equal": Node.equals,
-    "not_equal": lambda a, b: ~a.equals(b),
-    "isnan": lambda x: ~x.equals(x),
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": G.xor,
-    "invert": operator.invert,
-    "logical_and": _logical(operator.and_),
-    "logical_or": _logical(operator.or_),
-    "logical_xor": _logical(G.xor),
-    "logical_not": _logical(operator.invert),
-}
-"""Elementwise functions under NumPy's and SciPy's names. These keep integers and truth values."""
-
-OF_REALS: dict[str, Callable[..., Node]] = {
-    "divide": operator.truediv,
-    "power": G.power,
-    "reciprocal": lambda x: 1 / x,
-    "fabs": abs,
-    "exp": G.exp,
-    "expm1": G.expm1,
-    "log": G.log,
-    "log1p": G.log1p,
-    "sqrt": G.sqrt,
-    "sin": G.sin,
-    "cos": G.cos,
-    "tanh": G.tanh,
-    "sinh": lambda x: 0.5 * (G.expm1(x) - G.expm1(-x)),
-    "cosh": lambda x: 0.5 * (G.exp(x) + G.exp(-x)),
-    "logaddexp": G.logaddexp,
-    "expit": G.logistic,
-    "log_expit": lambda x: -G.softplus(-x),
-    "erf": G.erf,
-}
-
-
-def call(name: str, *operands: Operand) -> Traced:
-    """A function from the two tables above."""
-    if name == "power" and (whole := _whole_power(*operands)):
-        return whole
-    function = OF_REALS.get(name) or OF_ANY_TYPE[name]
-    return elementwise(function, *operands, is_real=name in OF_REALS)
-
-
-def _whole_power(base: Operand, exponent: Operand) -> Traced | None:
-    """Of integers, which floats would round. None if either is a float."""
-    base, exponent = common_type([base, exponent])
-    if base.dtype.kind == "f":
-        return None
-    count = exponent.node.number
-    if count is None or count < 0:
-        raise Refusal("integers can only be raised to a fixed power; make one of them a float")
-
-    def raised(x: Node, like: Node) -> Node:
-        result = G.full(common_shape([x.shape, like.shape]), 1, x.dtype)
-        for bit in f"{count:b}":
-            result = result * result * x if bit == "1" else result * result
-        return result
-
-    return elementwise(raised, base, exponent, is_real=False)

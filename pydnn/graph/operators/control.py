@@ -24,9 +24,11 @@ that axis may be merged with the next ones."""
 _UNLIKE_ANY_SIZE = 2**31 - 1
 
 
-def for_any_rows() -> AbstractContextManager[object]:
-    """Lets shape rules see that there are rows. They are asked again at the real number."""
-    return guarding({"rows": _UNLIKE_ANY_SIZE})
+def for_any_rows(others: Sequence[str] = ()) -> AbstractContextManager[object]:
+    """Lets shape rules see that there are rows, and that these other symbols differ from them and
+    from each other. The rules are asked again at the real numbers."""
+    names = "rows", *others
+    return guarding({name: _UNLIKE_ANY_SIZE - 1000 * n for n, name in enumerate(names)})
 
 
 def results(node: Node) -> list[Node]:

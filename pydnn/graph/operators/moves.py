@@ -79,10 +79,10 @@ TABLE["pad"] = Operator(
 )
 
 
-def valid_indices(indices: Node, count: Dim, label: str) -> Node:
-    """As s64, with negative ones counted from the end. One out of range is an error."""
+def valid_indices(indices: Node, count: Dim, label: str, wraps: bool = True) -> Node:
+    """As s64. If it `wraps`, negative ones count from the end. One out of range is an error."""
     indices, limit = cast(indices, S64), size_value(count)
-    indices = where(indices < 0, indices + limit, indices)
+    indices = where(indices < 0, indices + limit, indices) if wraps else indices
     return checked(
         indices, (indices >= 0) & (indices < limit), f"{label}: an index is out of range"
     )

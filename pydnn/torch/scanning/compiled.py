@@ -8,32 +8,57 @@ import torch
 from torch import Tensor
 
 from pydnn.core.dtypes import Array
+from pydnn.core.errors import InvalidArguments
 from pydnn.core.primitive import Primitive
 from pydnn.core.prop import Prop
 from pydnn.scan.cell import TracedCell
 from pydnn.scan.desc import desc_of
 from pydnn.scan.pd import ScanPrimitiveDesc, backward_pd, scan_fwd_pd
 from pydnn.torch.context import has_memory, is_eager
-from pydnn.torch.scanning.reach import is_steady, lengths_that_matter, reached
+from pydnn.torch.scanning.reach import is_steady, lengths_that_matter, reached, reached_along
 from pydnn.torch.scanning.unrolled import unrolled
 from pydnn.torch.threads import on_torch_threads
 from pydnn.torch.workspaces import aligned, new_workspace
 
 
-def run(cell: TracedCell, tensors: Sequence[Tensor], lengths: Tensor | None) -> tuple[Tensor, ...]:
-    """The cell's results, from the tensors of its parameters."""
+def run(
+    cell: TracedCell,
+    tensors: Sequence[Tensor],
+    lengths: Tensor | None,
+    paths: Sequence[TracedCell | None] = (),
+) -> tuple[Tensor, ...]:
+    """The cell's results, from the tensors of its parameters. If it is merged from `paths`, its
+    last output tells which each step took."""
     (T, N), wanted = tensors[0].shape[:2], tuple[str, ...]()
+    named = dict(zip(cell.parameters, tensors, strict=True))
     if lengths is not None:
         lengths = lengths.to("cpu", torch.int32, copy=True)
     if torch.is_grad_enabled():
         taken = lengths_that_matter(cell, [T] if lengths is None else lengths.tolist())
-        named = zip(cell.parameters, tensors, strict=True)
-        wanted, constant = _flow(cell, tuple([n for n, x in named if x.requires_grad]), taken)
-    pd, primitive = _forward(cell, T, N, wanted)
+        wanted, constant = _flow(
+            cell, tuple([n for n, x in named.items() if x.requires_grad]), taken
+        )
+    sizes = tuple([named[name].shape[axis] for name, axis in cell.symbols.values()])
+    pd, primitive = _forward(cell, T, N, sizes, wanted)
     if wanted:
-        training = _Training(pd, primitive, lengths, taken, constant)
-        return _ScanFunction.apply(training, *tensors)  # type: ignore[no-untyped-call]
-    return tuple(_execute(primitive, _arguments(cell, tensors, lengths)).values())
+        # Autograd would visit what the others were made of, which may be a graph that it has freed.
+        given = [x.detach() if x.requires_grad and n not in wanted else x for n, x in named.items()]
+        training = _Training(pd, primitive, lengths, taken, constant, paths)
+        return _ScanFunction.apply(training, *given)  # type: ignore[no-untyped-call]
+    results = _execute(primitive, _arguments(cell, tensors, lengths))
+    _route(cell, results, paths)
+    return tuple(results.values())
+
+
+def _route(
+    cell: TracedCell, results: dict[str, Tensor], paths: Sequence[TracedCell | None]
+) -> list[TracedCell]:
+    """The path of each step, from the last that was taken to the first."""
+    numbers = results[cell.outputs[-1]][:, 0].int().tolist() if paths else []
+    route = [path for n in numbers[:: 1 if cell.reverse else -1] if (path := paths[n])]
+    if len(route) < len(numbers):
+        raise InvalidArguments("the data takes a branch that cannot be compiled; use torch.where")
+    return route
 
 
 class _Training(NamedTuple):
@@ -44,6 +69,7 @@ class _Training(NamedTuple):
     """The numbers of steps that rows take, as far as they matter."""
     constant: tuple[str, ...]
     """The results that no tensor with a gradient affects."""
+    paths: Sequence[TracedCell | None]
 
 
 @functools.lru_cache(256)
@@ -58,10 +84,10 @@ def _flow(
 
 @functools.lru_cache(256)
 def _forward(
-    cell: TracedCell, T: int, N: int, wanted: tuple[str, ...]
+    cell: TracedCell, T: int, N: int, sizes: tuple[int, ...], wanted: tuple[str, ...]
 ) -> tuple[ScanPrimitiveDesc, Primitive]:
     prop = Prop.forward_training if wanted else Prop.forward_inference
-    pd = scan_fwd_pd(desc_of(run, cell, T, N), prop, wanted=wanted)
+    pd = scan_fwd_pd(desc_of(run, cell, T, N, sizes), prop, wanted=wanted)
     return pd, pd.create()
 
 
@@ -89,7 +115,7 @@ class _ScanFunction(torch.autograd.Function):
         workspace = new_workspace(training.pd.ws_size, cell.dtype)
         arrays = _arguments(cell, tensors, training.lengths) | {"workspace": workspace.numpy()}
         results = _execute(training.primitive, arrays)
-        ctx.training = training
+        ctx.training, ctx.route = training, _route(cell, results, training.paths)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[name] for name in training.constant])
         ctx.save_for_backward(workspace, *tensors)
@@ -97,7 +123,7 @@ class _ScanFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        (pd, _, lengths, taken, _), (workspace, *tensors) = ctx.training, ctx.saved_tensors
+        (pd, _, lengths, taken, *_), (workspace, *tensors) = ctx.training, ctx.saved_tensors
         cell = pd.desc.cell
         given = {name: g for name, g in zip(cell.results, seeds, strict=True) if g is not None}
         seeded, diffs = tuple(given), None
@@ -108,7 +134,7 @@ class _ScanFunction(torch.autograd.Function):
             diffs = _execute(_backward(pd, seeded), arrays)
         if diffs is None or not (is_steady(cell, seeded) or _are_numbers(diffs.values())):
             diffs = _by_operators(pd, tensors, lengths, given)
-        found = reached(cell, seeded, taken)
+        found = reached_along(ctx.route, seeded) if ctx.route else reached(cell, seeded, taken)
         return None, *[diffs.get(f"diff_{x}") if x in found else None for x in cell.parameters]
 
 

@@ -1,31 +1,39 @@
 """`scan`: the checks of its arguments, and the choice between the compiled cell and the loop."""
 
 import contextlib
+import inspect
+import traceback
 import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.values import flag
 from pydnn.frontends.tracing.generators import Draws, generators_of
 from pydnn.frontends.tracing.refusal import Refusal, place_of_function
+from pydnn.scan.families import Member
 from pydnn.torch.context import is_eager
+from pydnn.torch.scanning.carrying import Carrying, carrying
 from pydnn.torch.scanning.compiled import run
+from pydnn.torch.scanning.draws import Noise
 from pydnn.torch.scanning.history import History, code_of, history_of, note_pass, steps_to_watch
 from pydnn.torch.scanning.layout import RowAxes, layouts_of
 from pydnn.torch.scanning.loop import Request, plain_loop
 from pydnn.torch.scanning.modules import Snapshot, observed
 from pydnn.torch.scanning.recorder import Recorder
 from pydnn.torch.scanning.tape import Step, survivors
-from pydnn.torch.scanning.tracing import Mask, Trace, trace
-from pydnn.torch.scanning.trees import Path, leaves, spelled
+from pydnn.torch.scanning.tracing import Trace, Unsettled, trace
+from pydnn.torch.scanning.trees import Path, leaves, mapped, spelled
 from pydnn.torch.scanning.watching import KEEPS, Impurity, Watch
 
 Leaves = dict[Path, Any]
+Results = tuple[Any, Any]
+
+_MOST_FIRST_STEPS = 3
 
 _warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
@@ -56,16 +64,45 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
     T = _steps(inputs)
     if lengths is not None:
         lengths = _checked_lengths(lengths, T, inputs)
-    request = Request(step, state, xs, reverse, lengths)
+    request = Request(step, state, xs, reverse, lengths, Noise.of(T))
     if not is_eager() or T == 0:  # a tracer or a transform needs to see PyTorch's operators
         return plain_loop(request)
-    history, snapshot, layout = history_of(step), Snapshot(), None
-    with contextlib.suppress(Refusal):
-        layout = history.layout_for(T, layouts_of(request))
-    if layout and (traced := _traced_at_once(request, layout, history, snapshot)):
-        return _compiled(traced, lengths)
+    history, parts = history_of(step), []
+    while True:
+        given = carrying(request, history.attributes)
+        may_pause = lengths is None and len(parts) < _MOST_FIRST_STEPS
+        (state, ys), is_done = _steps_taken(given, history, may_pause)
+        state = given.step.stored(state) if isinstance(given.step, Carrying) else state
+        parts.append(ys)
+        if is_done or request.steps == 1:
+            return state, _joined(parts[:: -1 if reverse else 1])
+        rest = mapped(lambda _, x: x[:-1] if reverse else x[1:], request.xs)
+        request = request._replace(state=state, xs=rest, noise=request.noise.without_first(reverse))
 
+
+def _joined(parts: Sequence[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    tensors = [*map(leaves, parts)]
+    return mapped(lambda path, _: torch.cat([each[path] for each in tensors]), parts[0])
+
+
+def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[Results, bool]:
+    """The results, and whether they are of all steps. If it `may_pause`, a first step that gives
+    the state its lasting form is taken alone."""
+    snapshot, layout = Snapshot(history.modules), None
+    with contextlib.suppress(Refusal):
+        layout = history.layout_for(request.steps, layouts_of(request))
+    if layout and (traced := _traced_at_once(request, layout, history, snapshot)):
+        return _compiled(request, traced, history), True
+
+    for module in history.modules:
+        for each in module.modules():
+            snapshot.add(each)
     watch = Watch(request, snapshot)
+    if may_pause and ((stored := watch.stored()) or watch.changes_form()):
+        history.attributes |= dict.fromkeys(stored)
+        return watch.first_step_alone(), False
     try:
         traced = _watched(watch, request, history)
     except Refusal as refusal:
@@ -74,33 +111,47 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
             raise InvalidArguments(str(refusal)) from None
         cause = str(refusal)
     else:
-        masks = watch.masks
         del watch  # with the loop's results, and all that autograd has saved for them
-        return _compiled(traced, lengths, masks)
+        return _compiled(request, traced, history), True
     results = watch.loop.finish()
-    _warn_once(step, cause)
+    _warn_once(request.step, cause)
+    return results, True
+
+
+def _member(traced: Trace, history: History) -> Member:
+    if traced.paths:
+        return Member(traced.cell)
+    return history.family.member(traced.cell, not traced.layout.is_batched)
+
+
+def _compiled(request: Request, traced: Trace, history: History) -> Results:
+    """Where the data is at fault, the loop raises PyTorch's own error, at the user's line."""
+    cell, constants = _member(traced, history)
+    tensors = [*traced.tensors(), *map(torch.tensor, constants)]
+    try:
+        return traced.finish(run(cell, tensors, request.lengths, traced.paths))
+    except InvalidArguments as error:
+        cause = f"{place_of_function(request.step)}: {error}"
+    results = plain_loop(request)
+    _warn_once(request.step, cause)
     return results
-
-
-def _compiled(traced: Trace, lengths: Tensor | None, masks: Sequence[Mask] = ()) -> tuple[Any, Any]:
-    return traced.finish(run(traced.cell, traced.tensors(masks), lengths))
 
 
 def _traced_at_once(
     request: Request, layout: RowAxes, history: History, snapshot: Snapshot
 ) -> Trace | None:
     """None, unless the step does what it did when it was watched."""
-    for holder in history.holders:
-        if isinstance(module := holder(), nn.Module):
-            snapshot.add(module)
     recorder, draws = Recorder(layout, code_of(request.step)), Draws(history.generators)
-    traced = None
-    with contextlib.suppress(Exception), observed(snapshot, recorder.refuse):
-        traced = trace(request, layout, recorder)
-    is_known = traced and traced.cell in history.cells and not draws.have_happened()
-    if is_known and not survivors(recorder.stand_ins):
+    traced, is_unsettled = None, False
+    try:
+        with observed(snapshot):
+            traced = trace(request, layout, recorder)
+    except Exception as error:
+        is_unsettled = isinstance(error, Unsettled)
+    is_known = traced and _member(traced, history).cell in history.cells
+    if is_known and not draws.have_happened() and not survivors(recorder.stand_ins):
         return traced
-    history.steps, recorder.refusal = 0, None
+    history.steps = history.steps if is_unsettled else 0
     snapshot.restore()
     if survivors(recorder.stand_ins, generation=2):
         raise InvalidArguments(f"{place_of_function(request.step)}: {KEEPS}")
@@ -109,10 +160,17 @@ def _traced_at_once(
 
 def _watched(watch: Watch, request: Request, history: History) -> Trace:
     step, traced = request.step, watch.first_step()
+    if cause := history.refusals.get(first := traced.cell):
+        raise Refusal(cause)
     history.generators = generators_of(step)
-    watch.further_steps(steps_to_watch(step, traced.cell, request.steps), history.generators)
-    note_pass(step, traced.cell)
-    history.add(traced.cell, traced.layout, request.steps)
+    watch.further_steps(steps_to_watch(step, first, request.steps), history.generators)
+    try:
+        traced = watch.all_paths() if watch.branches else traced
+    except Refusal as refusal:
+        history.refusals[first] = str(refusal)
+        raise
+    note_pass(step, first)
+    history.add(_member(traced, history).cell, traced.layout, request.steps)
     return traced
 
 
@@ -150,8 +208,11 @@ def _checked_lengths(given: object, T: int, inputs: Leaves) -> Tensor:
 def _warn_once(step: Step, cause: str) -> None:
     """For a step that is made anew on each call, Python's own filter drops the repeats."""
     with contextlib.suppress(TypeError):  # not every callable can be referred to weakly
+        step = step.__wrapped__ if isinstance(step, Carrying) else step
         causes = _warned.setdefault(getattr(step, "__self__", step), set())
         if cause in causes:
             return
         causes.add(cause)
-    warnings.warn(f"pydnn.torch.scan runs the plain loop: {cause}", RuntimeWarning, 4)
+    frames = traceback.walk_stack(inspect.currentframe())
+    depth = next(n for n, (frame, _) in enumerate(frames, 1) if frame.f_code is scan.__code__)
+    warnings.warn(f"pydnn.torch.scan runs the plain loop: {cause}", RuntimeWarning, depth + 1)

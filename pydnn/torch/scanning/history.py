@@ -8,10 +8,13 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from pydnn.frontends.tracing.refusal import unwrapped
 from pydnn.scan.cell import TracedCell
+from pydnn.scan.families import Family
 from pydnn.torch.scanning.layout import Placement, RowAxes
+from pydnn.torch.scanning.modules import Attribute
 from pydnn.torch.scanning.tape import Step
 
 _VALUES = (Tensor, int, float, str, type(None), np.ndarray, np.generic)
@@ -29,9 +32,20 @@ class History:
         """Those that it has been seen to compute at every time step."""
         self.placements: list[Placement] = []
         """Where it has had its rows, the latest first."""
+        self.attributes: dict[Attribute, None] = {}
+        """Where its modules store its values."""
+        self.family = Family()
+        self.refusals = weakref.WeakKeyDictionary[TracedCell, str]()
+        """Of a step that branches, by the cell of its first path."""
         self.generators: list[Any] = []
         self.steps = 0
         """Of the longest call that was watched. It is 0 while the step cannot be trusted."""
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that the step closes over, or stores values in."""
+        held = (each() for each in (*self.holders, *(x.module for x in self.attributes)))
+        return [each for each in held if isinstance(each, nn.Module)]
 
     def layout_for(self, steps: int, layouts: list[RowAxes]) -> RowAxes | None:
         """None if the call must be watched. A much longer one may reach what no other has."""
@@ -46,9 +60,7 @@ class History:
 
 
 def code_of(step: Step) -> object:
-    while isinstance(step, functools.partial):
-        step = step.func
-    return getattr(step, "__code__", None) or type(step)
+    return getattr(step := unwrapped(step), "__code__", None) or type(step)
 
 
 def history_of(step: Step) -> History:

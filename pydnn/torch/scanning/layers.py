@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 import pydnn.graph as G
-from pydnn.frontends.tracing import products, shapes, values
+from pydnn.frontends.tracing import indexing, products, shapes, values
 from pydnn.frontends.tracing.refusal import Refusal
-from pydnn.frontends.tracing.values import Traced, along, call, elementwise
+from pydnn.frontends.tracing.ufuncs import call
+from pydnn.frontends.tracing.values import Traced, along, elementwise
 from pydnn.graph import Node
 from pydnn.graph.cells import CellEquations, Function, Weights
+from pydnn.graph.node import common_shape, volume
 from pydnn.torch.scanning.spellings import Table
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -92,9 +94,7 @@ def _normalize(
 
 
 def _softmax(function: Callable[[Node, list[int]], Node]) -> Callable[..., Traced]:
-    def softmax(
-        input: Traced, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
-    ) -> Traced:
+    def softmax(input: Traced, dim: int | None = None, _stacklevel: int = 3) -> Traced:
         if dim is None:
             raise Refusal("this softmax leaves its axis to a guess; give dim=-1")
         return along(function, input, dim)
@@ -111,6 +111,88 @@ def _prelu(input: Traced, weight: Traced) -> Traced:
     return elementwise(G.leaky_relu, input, _by_channel(weight, input.ndim) or 0)
 
 
+def _embedding(
+    input: Traced,
+    weight: Traced,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Traced:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        raise Refusal(
+            "embedding with max_norm=, scale_grad_by_freq= or sparse= cannot be compiled; "
+            "leave that out, or look the tokens up before the scan"
+        )
+    found = indexing.picked(weight, {0: input}, False)
+    if padding_idx is None:
+        return found
+    is_padding = call("equal", input, padding_idx % int(weight.shape[0]))
+    return values.where(shapes.expand_dims(is_padding, -1), values.detached(found), found)
+
+
+def _one_hot(input: Traced, num_classes: int = -1) -> Traced:
+    if num_classes < 0:
+        raise Refusal("this one_hot leaves its width to the data; give num_classes=")
+    classes = input.on(G.valid_indices(input.node, num_classes, "one_hot", wraps=False))
+    every = input.batch.constant(np.arange(num_classes))
+    return call("equal", shapes.expand_dims(classes, -1), every)
+
+
+_PADDING = {"constant": "constant", "replicate": "edge", "circular": "wrap", "reflect": "reflect"}
+
+
+def _pad(input: Traced, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Traced:
+    for index, widths in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        input = shapes.pad(input, -1 - index, widths, _PADDING[mode], value or 0)
+    return input
+
+
+def _by_axis(numbers: Any, weight: Traced) -> list[int]:
+    return np.broadcast_to(numbers, weight.ndim - 2).tolist()
+
+
+def _biased(y: Traced, weight: Traced, bias: Traced | None) -> Traced:
+    return _affine(y, None, _by_channel(bias, weight.ndim))
+
+
+def _conv(
+    input: Traced,
+    weight: Traced,
+    bias: Traced | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Traced:
+    strides, dilations = (_by_axis(each, weight) for each in (stride, dilation))
+    if padding == "same":
+        rims = [(int(n) - 1) * by for n, by in zip(weight.shape[2:], dilations, strict=True)]
+    else:
+        rims = [2 * n for n in _by_axis(0 if padding == "valid" else padding, weight)]
+    pads = [(rim // 2, rim - rim // 2) for rim in rims]
+    y = products.conv(input, weight, strides=strides, dilations=dilations, pads=pads, groups=groups)
+    return _biased(y, weight, bias)
+
+
+def _conv_transpose(
+    input: Traced,
+    weight: Traced,
+    bias: Traced | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Traced:
+    given = stride, dilation, padding, output_padding
+    strides, dilations, cuts, extras = (_by_axis(each, weight) for each in given)
+    pads = [(cut, cut - extra) for cut, extra in zip(cuts, extras, strict=True)]
+    form = {"strides": strides, "dilations": dilations, "pads": pads, "groups": groups}
+    return _biased(products.conv(input, weight, **form, is_transposed=True), weight, bias)
+
+
 def _cell(cell: CellEquations, gates: Sequence[int]) -> Callable[..., Any]:
     """`gates` has, for each of the cell's gates, its place in PyTorch's weights."""
 
@@ -119,23 +201,30 @@ def _cell(cell: CellEquations, gates: Sequence[int]) -> Callable[..., Any]:
         return [G.narrow(weight, 0, gate * units, units) for gate in gates]
 
     def step(x: Traced, state: Traced | Sequence[Traced], *weights: Traced | None) -> Any:
-        given = [x, *([state] if isinstance(state, Traced) else state)]
+        given = values.common_type([x, *([state] if isinstance(state, Traced) else state)])
         W, U, b_x, b_h = (*weights, None, None)[:4]
         assert W and U
-        if any(each and each.axis is not None for each in weights):
+        if any(each and each.has_rows for each in weights):
             raise Refusal("a cell's weights belong to rows here; write its products out")
         if any(each.axis is not None for each in given):
             given = [each if each.axis is not None else values.over_rows(each, 0) for each in given]
         if any(each.axis for each in given):
             raise Refusal("a cell takes the rows on its first axis; transpose its inputs")
+        # Without an axis for the rows, a value holds a batch of its own.
+        leading = common_shape([each.node.shape[:-1] for each in given])
+        wide = (G.broadcast(each.node, (*leading, each.shape[-1])) for each in given)
+        nodes = [G.reshape(each, (volume(leading), each.shape[-1])) for each in wide]
         zeros = G.full(W.node.shape[:1], 0, W.dtype)
         first, second = (by_gate(bias.node if bias else zeros) for bias in (b_x, b_h))
         biases = [a + b for a, b in zip(first, second, strict=True)]
         if cell.kind == "lbr_gru":
             biases[2:] = first[2], second[2]
         matrices = ([*map(G.transposed, by_gate(matrix.node))] for matrix in (W, U))
-        new = cell(Weights(next(matrices), next(matrices), biases), *(x.node for x in given))
-        return given[1].on(new.h) if new.c is None else [given[1].on(y) for y in (new.h, new.c)]
+        new = cell(Weights(next(matrices), next(matrices), biases), *nodes)
+        h, *c = (
+            given[1].on(G.reshape(y, (*leading, y.shape[-1]))) for y in new[:2] if y is not None
+        )
+        return [h, *c] if c else h
 
     return step
 
@@ -163,6 +252,11 @@ LAYERS: Table = {
     "softmax": _softmax(G.softmax),
     "log_softmax": _softmax(G.log_softmax),
     "linear": _linear,
+    "embedding": _embedding,
+    "one_hot": _one_hot,
+    "pad": _pad,
+    "conv1d conv2d": _conv,
+    "conv_transpose1d conv_transpose2d": _conv_transpose,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,

@@ -12,7 +12,7 @@ import pydnn.graph as G
 from pydnn.frontends.tracing.refusal import Refusal
 from pydnn.graph import Node
 from pydnn.torch.scanning.loop import Request
-from pydnn.torch.scanning.spellings import numpy_type
+from pydnn.torch.scanning.standins import numpy_type
 from pydnn.torch.scanning.surroundings import require_plain
 from pydnn.torch.scanning.trees import leaves, spelled
 
@@ -31,11 +31,11 @@ _MOST_PLACEMENTS = 8
 
 class RowAxes(NamedTuple):
     real: np.dtype[Any]
-    dtype: torch.dtype
     rows: int
     is_batched: bool
-    states: tuple[Node, ...]
-    inputs: tuple[Node, ...]
+    states: tuple[tuple[Node, ...], ...]
+    inputs: tuple[tuple[Node, ...], ...]
+    """These two have the parts of each tensor."""
     state_axes: tuple[Axis, ...]
     input_axes: tuple[Axis, ...]
 
@@ -71,7 +71,8 @@ def _layouts(forms: Forms, rows: int | None) -> list[RowAxes]:
 
 
 def _row_counts(forms: Forms) -> list[int | None]:
-    """How many rows there may be. None stands for tensors without a batch, which make one row."""
+    """How many rows there may be. None stands for a step that has no batch, or mixes its rows: all
+    of each tensor is then one row."""
     states, inputs = ([shape for shape, _ in each] for each in forms)
     counts = [x[0] for x in inputs if x] + [h[0] for h in states if len(h) > 1]
 
@@ -79,9 +80,7 @@ def _row_counts(forms: Forms) -> list[int | None]:
         is_found = not states or any(count in h for h in states)
         return is_found and all(count in h or len(h) < 2 for h in states)
 
-    guess: list[int | None] = next(([count] for count in counts if fits(count)), [])
-    may_be_one = all(len(x) < 2 for x in inputs) and any(len(h) < 2 for h in states)
-    return guess + [None] * (not guess or may_be_one)
+    return [*itertools.islice(filter(fits, counts), 1), None]
 
 
 def _state_axes(shapes: list[torch.Size], count: int | None) -> list[tuple[Axis, ...]]:
@@ -96,14 +95,10 @@ def _state_axes(shapes: list[torch.Size], count: int | None) -> list[tuple[Axis,
 
 def _layout(forms: Forms, count: int | None, state_axes: tuple[Axis, ...]) -> RowAxes:
     states, inputs = forms
-    reals = {dtype for _, dtype in states} | {each for _, each in inputs if each.is_floating_point}
-    if reals not in ({torch.float32}, {torch.float64}):
-        found = " and ".join(sorted(map(str, reals))) or "no floats"
-        raise Refusal(f"the state and xs need floats, all float32 or all float64; got {found}")
+    is_wide = any(dtype in (torch.float64, torch.complex128) for _, dtype in (*states, *inputs))
     input_axes = tuple(0 if shape[:1] == (count,) else None for shape, _ in inputs)
     return RowAxes(
-        numpy_type(dtype := reals.pop()),
-        dtype,
+        np.dtype(np.float64 if is_wide else np.float32),
         1 if count is None else count,
         count is not None,
         _parameters("h", states, state_axes),
@@ -113,18 +108,22 @@ def _layout(forms: Forms, count: int | None, state_axes: tuple[Axis, ...]) -> Ro
     )
 
 
-def _parameters(name: str, forms: tuple[Form, ...], axes: tuple[Axis, ...]) -> tuple[Node, ...]:
-    return tuple(
-        _parameter(f"{name}{index}", tuple(n for a, n in enumerate(shape) if a != axis), dtype)
-        for index, ((shape, dtype), axis) in enumerate(zip(forms, axes, strict=True))
-    )
+def _parameters(
+    name: str, forms: tuple[Form, ...], axes: tuple[Axis, ...]
+) -> tuple[tuple[Node, ...], ...]:
+    pairs = enumerate(zip(forms, axes, strict=True))
+    return tuple(parameters_for(f"{name}{index}", *form, axis) for index, (form, axis) in pairs)
 
 
 @functools.lru_cache(1024)
-def _parameter(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Node:
-    if 0 in shape:
-        raise Refusal("a tensor without channels cannot be compiled")
-    return G.parameter(name, (G.ROWS, *shape), numpy_type(dtype))
+def parameters_for(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, axis: Axis
+) -> tuple[Node, ...]:
+    """One for each part of a tensor."""
+    if 0 in (own := [size for each, size in enumerate(shape) if each != axis]):
+        raise Refusal("a tensor without elements cannot be compiled; leave it out")
+    names = [f"{name}_real", f"{name}_imag"] if dtype.is_complex else [name]
+    return tuple(G.parameter(each, (G.ROWS, *own), numpy_type(dtype.to_real())) for each in names)
 
 
 def rows_at(tensor: Tensor, place: int, axis: Axis, rows: int) -> Tensor:
@@ -137,5 +136,5 @@ def rows_at(tensor: Tensor, place: int, axis: Axis, rows: int) -> Tensor:
 def as_seen(tensor: Tensor, place: int, axis: Axis) -> Tensor:
     """The inverse of `rows_at`."""
     if axis is None:
-        return tensor.select(place, 0)
+        return tensor.squeeze(place) if tensor.shape[place] == 1 else tensor.select(place, 0)
     return tensor.movedim(place, place + axis).contiguous() if axis else tensor

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pydnn.torch.context import is_eager
+from pydnn.torch.scanning.draws import Noise
 from pydnn.torch.scanning.rows import RowFinder, rows_of
 from pydnn.torch.scanning.tape import Step, Tape, checked_pair
 from pydnn.torch.scanning.trees import Path, filled, leaves, mapped
@@ -20,6 +21,7 @@ class Request(NamedTuple):
     xs: Any
     reverse: bool
     lengths: Tensor | None
+    noise: Noise
 
     @property
     def steps(self) -> int:
@@ -27,7 +29,7 @@ class Request(NamedTuple):
 
 
 def plain_loop(request: Request, rows: RowFinder | None = None) -> tuple[Any, Any]:
-    step, state, xs, _, lengths = request
+    step, state, xs, _, lengths, _ = request
     if request.steps == 0:
         _, y = checked_pair(step(state, mapped(lambda _, x: x.new_zeros(x.shape[1:]), xs)))
         return state, mapped(lambda _, x: x[None][:0], y)
@@ -77,7 +79,7 @@ class PlainLoop:
             self.advance(*tape.results)
 
     def advance(self, new: Any, y: Any) -> None:
-        t, (_, _, _, reverse, lengths), rows = self.times.popleft(), self._request, self._rows
+        t, rows, (*_, reverse, lengths, _) = self.times.popleft(), self._rows, self._request
         if lengths is None or rows is None:
             self._state = self._argument = new
             self._outputs[t] = y
@@ -101,9 +103,13 @@ class PlainLoop:
         """Take the remaining steps, and give the last state and the stacked outputs."""
         while self.times:
             self.advance(*checked_pair(self._request.step(*self.arguments())))
-        ys = [leaves(self._outputs[t]) for t in range(len(self._outputs))]
+        return self.so_far()
+
+    def so_far(self) -> tuple[Any, Any]:
+        outputs = [self._outputs[t] for t in sorted(self._outputs)]
+        ys = [*map(leaves, outputs)]
         return self._state, mapped(
-            lambda path, _: torch.stack([torch.as_tensor(y[path]) for y in ys]), self._outputs[0]
+            lambda path, _: torch.stack([torch.as_tensor(y[path]) for y in ys]), outputs[0]
         )
 
 

@@ -2,53 +2,82 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from pydnn.frontends.tracing.refusal import Refusal
 
-_current = threading.local()
+_current, _NOTHING = threading.local(), object()
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"_buffers"}
+
+
+class Attribute(NamedTuple):
+    """A place in which a module keeps something."""
+
+    module: weakref.ref[nn.Module]
+    table: str | None
+    """The name of a dict among the module's attributes, such as that of its buffers."""
+    name: str
+
+    @property
+    def holder(self) -> dict[str, Any]:
+        own = vars(module) if (module := self.module()) is not None else {}
+        return own if self.table is None else own.get(self.table, {})
 
 
 class Snapshot:
     """The attributes of some modules, each as it was when it was first added."""
 
-    def __init__(self) -> None:
-        self._copies: dict[int, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        self._copies: dict[int, tuple[nn.Module, dict[str | None, dict[str, Any]]]] = {}
+        for module in modules:
+            self.add(module)
 
     def add(self, module: nn.Module) -> None:
         if id(module) not in self._copies:
-            tables = vars(module), module._buffers
-            self._copies[id(module)] = [(table, table.copy()) for table in tables]
+            own = vars(module)
+            names = (name for name in own.keys() - _OF_EVERY_MODULE if type(own[name]) is dict)
+            tables = {None: own.copy(), **{name: own[name].copy() for name in names}}
+            self._copies[id(module)] = module, tables
+
+    def changes(self) -> Iterator[tuple[Attribute, Any]]:
+        """Each with what it held."""
+        for module, tables in self._copies.values():
+            for table, copy in tables.items():
+                now = Attribute(weakref.ref(module), table, "").holder
+                for name in [*(now | copy)]:
+                    if now.get(name, _NOTHING) is not (old := copy.get(name, _NOTHING)):
+                        yield Attribute(weakref.ref(module), table, name), old
 
     def restore(self) -> None:
-        for tables in self._copies.values():
-            for table, copy in tables:
-                table.update(copy)
-                for name in table.keys() - copy.keys():
-                    del table[name]
+        for attribute, old in self.changes():
+            if old is _NOTHING:
+                del attribute.holder[attribute.name]
+            else:
+                attribute.holder[attribute.name] = old
 
 
 @contextlib.contextmanager
-def observed(snapshot: Snapshot, refuse: Callable[[Refusal], None]) -> Iterator[None]:
+def observed(snapshot: Snapshot, refuse: Callable[[Refusal], None] | None = None) -> Iterator[None]:
     """Each module that this thread calls joins the snapshot. One that has hooks is refused."""
     hooks, key = torch_module._global_forward_pre_hooks, -id(snapshot)
-    _current.observer, hooks[key] = (snapshot, refuse), _observe
+    hooks[key], observers = _observe, vars(_current).setdefault("observers", {})
+    observers[snapshot] = refuse
     try:
         yield
     finally:
-        del _current.observer, hooks[key]
+        del observers[snapshot], hooks[key]
 
 
 def _observe(module: nn.Module, _: object) -> None:
     """A hook for all modules, which runs before a module's own."""
-    if observer := getattr(_current, "observer", None):
-        snapshot, refuse = observer
+    for snapshot, refuse in getattr(_current, "observers", {}).items():
         snapshot.add(module)
-        if _has_hooks(module):
+        if refuse and _has_hooks(module):
             cause = f"a {type(module).__name__} in the step has hooks, which would run only once"
             refuse(Refusal(f"{cause}; remove them to have it compiled"))
 

@@ -1,10 +1,11 @@
 """Which tensors a gradient reaches. The loop leaves the others' gradients `None`."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import pydnn.graph as G
 from pydnn.graph.node import name_of
+from pydnn.graph.operators.surrogates import SURROGATES
 from pydnn.scan.cell import TracedCell
 
 
@@ -17,7 +18,8 @@ def _sources(cell: TracedCell) -> Mapping[str, frozenset[str]]:
             reach[x] = frozenset()
         else:
             own = [name_of(x)] if x.op == "parameter" else []
-            reach[x] = frozenset(own).union(*(reach[y] for y in x.inputs))
+            inputs = x.inputs[:2] if x.op in SURROGATES else x.inputs
+            reach[x] = frozenset(own).union(*(reach[y] for y in inputs))
     return {name: reach[y] for name, y in cell.results.items()}
 
 
@@ -41,6 +43,17 @@ def reached(cell: TracedCell, seeded: tuple[str, ...], lengths: frozenset[int]) 
         firsts = steps[1:] if length == _horizon(cell) else steps[-1:]
         found |= {name for name in states if any(f"dst_{name}" in live for live in firsts)}
     return frozenset(found)
+
+
+def reached_along(route: Sequence[TracedCell], seeded: Collection[str]) -> set[str]:
+    """The same for steps that took these paths, the last step first."""
+    outputs, states = {*seeded} & {*route[0].outputs}, {*map(name_of, route[0].step.states)}
+    found, live = set[str](), {name for name in states if f"dst_{name}" in seeded}
+    for path in route:
+        results = outputs | {f"dst_{name}" for name in live}
+        read = set[str]().union(*(_sources(path)[name] for name in results))
+        found, live = found | (read - states), read & states
+    return found | live
 
 
 @functools.lru_cache(1024)

@@ -1,68 +1,53 @@
 """Recording a step. It runs on every call, so a known operation costs one look into a memo.
 
-The memo goes from a function and its arguments to the nodes of its results. Only what is not there
-yet is worked out, and that is first tried on real tensors, whose shapes and types must agree.
+The memo goes from a function and its arguments to the nodes of its results.
 """
 
 import functools
+import operator
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import pydnn.graph as G
 from pydnn.core.recent import Recent
 from pydnn.frontends.tracing.aliasing import Holder
-from pydnn.frontends.tracing.refusal import MOST_OPERATIONS, Refusal, current_place, too_large
-from pydnn.frontends.tracing.values import SharedRows, Traced, converted
+from pydnn.frontends.tracing.refusal import (
+    MOST_OPERATIONS,
+    Refusal,
+    current_place,
+    mixing,
+    too_large,
+)
+from pydnn.frontends.tracing.values import SharedRows, Traced, detached, joined
 from pydnn.graph import Node
-from pydnn.torch import private
-from pydnn.torch.scanning.layout import RowAxes
-from pydnn.torch.scanning.spellings import numpy_type
-from pydnn.torch.scanning.standins import LEFT_OVER, TYPES, StandIn, sizes_of, stand_in
-from pydnn.torch.scanning.surroundings import DRAW, WRITE, Surroundings, as_rows
-from pydnn.torch.scanning.table import MEANINGS, Effect, Meaning
-from pydnn.torch.scanning.tape import spelling_of
+from pydnn.graph.graph import base_of
+from pydnn.torch.scanning import overriding, surrogates
+from pydnn.torch.scanning.branches import MOST_PATHS, Decision
+from pydnn.torch.scanning.composites import COMPOSITES, DRAWING, traced_through
+from pydnn.torch.scanning.draws import Draw, random_draw
+from pydnn.torch.scanning.layout import Axis, RowAxes, parameters_for
+from pydnn.torch.scanning.standins import LEFT_OVER, TYPES, StandIn, stand_in
+from pydnn.torch.scanning.surroundings import WRITE, Surroundings, as_rows
+from pydnn.torch.scanning.table import MEANINGS, Effect
+from pydnn.torch.scanning.tape import reads_only_forms
 from pydnn.torch.scanning.trees import leaves, mapped
+from pydnn.torch.scanning.working_out import NUMBER, Outcome, on_examples, unknown, worked_out
 
-_ADVICE = "write it with the functions that a step may use, which docs/cells.md lists"
-_BRANCH = "the step branches on one of its values; write torch.where(condition, a, b)"
-_NUMBER = "a value of the step cannot become a Python number or an array; keep it a tensor"
-_CAUSES = {
-    "__bool__": _BRANCH,
-    **dict.fromkeys(["item", "tolist", "numpy", "__array__"], _NUMBER),
-    **dict.fromkeys(["__float__", "__int__", "__index__"], _NUMBER),
-    **dict.fromkeys(["rand_like", "randn_like", "bernoulli", "normal", "multinomial"], DRAW),
-}
+BRANCHES = f"the step has more than {MOST_PATHS} paths; write some of its branches with torch.where"
 _ATOMS = {
-    int,
-    float,
-    bool,
-    str,
-    type(None),
-    type(...),
-    torch.dtype,
-    torch.device,
-    torch.memory_format,
+    *(int, float, complex, bool, str, range, type(None), type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
-_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 _INDEX, _ASSIGN = Tensor.__getitem__, Tensor.__setitem__
 _MOST_ENTRIES = 20_000
 
-
-class _Memoized(NamedTuple):
-    values: list[Traced]
-    container: type | None
-    """Of several results."""
-    effect: Effect
-
-
-_memo = Recent[Hashable, _Memoized](_MOST_ENTRIES)
+_memo = Recent[Hashable, Outcome](_MOST_ENTRIES)
 _first_numbers = Recent[Hashable, list[object]](_MOST_ENTRIES)
 """By the place of an operation in its step."""
 
@@ -78,19 +63,9 @@ class _RowsWatch:
         return size == self.count
 
 
-def check_modes(has_gradients: bool) -> None:
-    """Refuse a call on varying values in a mode that a graph does not have. `has_gradients` is as
-    it was around the scan."""
+def check_autocast() -> None:
     if torch.is_autocast_enabled("cpu"):
         raise Refusal("autocast cannot be compiled; keep the step in float32")
-    if not has_gradients:
-        if torch.is_grad_enabled():
-            raise Refusal("the step turns gradients on; do that around the scan")
-    elif not private.is_forward_mode_enabled():
-        raise Refusal(
-            "an autograd.Function cannot be compiled; for a gradient of your own choice, write "
-            "soft + (hard - soft).detach()"
-        )
 
 
 class Recorder(TorchFunctionMode):
@@ -101,19 +76,42 @@ class Recorder(TorchFunctionMode):
         self.rows, self._code, self._count = rows, code, _RowsWatch(rows)
         self.batch = SharedRows(real, self._count, lambda x, axis: as_rows(x.node, axis))
         self.surroundings = Surroundings(real)
-        self.masks: list[tuple[Node, float]] = []
-        """The input that each dropout multiplies by, and its probability."""
+        self.draws: dict[tuple[int, Draw], tuple[Node, Axis]] = {}
+        """The input that stands for each, by its number on a path."""
+        self.is_over, self._is_batched = False, layout.is_batched
+        self.needs_gradients = self._has_gradients = torch.is_grad_enabled()
+        self._setting = real.char, rows == 1, torch.get_default_dtype()
+        self.begin(())
+
+    def end(self) -> None:
+        """From now on, a stand-in that lives has been kept by the step."""
+        self.is_over = True
+        self.begin(())
+
+    def begin(self, choices: Sequence[bool]) -> None:
+        """A run of the step, in which its first branches go as given, and the others are taken."""
+        self.decisions: list[Decision] = []
         self.refusal: Refusal | None = None
         """The first, in case the step catches it and carries on."""
-        self.is_over = False
-        self._operations, self._has_gradients = 0, torch.is_grad_enabled()
-        self._setting = real.char, rows == 1, torch.get_default_dtype()
+        self.with_own_gradients: set[Hashable] = set()
+        """The values for which the step has turned gradients on."""
+        self._adopted: dict[int, StandIn] = {}
+        """For the step's own tensors, into which it has written its varying values."""
+        self._choices, self._operations, self._drawn = choices, 0, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if StandIn in types:
-            return self.record(func, args, kwargs or {})
+        options, is_varying = kwargs or {}, StandIn in types
+        if self._adopted and any(id(x) in self._adopted for x in leaves((args, options)).values()):
+            args, options = mapped(lambda _, x: self._adopted.get(id(x), x), (args, options))
+            is_varying = True
+        if composite := (COMPOSITES if is_varying else DRAWING).get(func):
+            result = traced_through(self, composite, args, options)
+            if result is not NotImplemented:
+                return result
+        if is_varying or func is random_draw:
+            return self.record(func, args, options)
         try:
-            return self.surroundings.compute(func, args, kwargs or {})
+            return self.surroundings.compute(func, args, options)
         except Refusal as refusal:
             raise self.noted(refusal) from None
 
@@ -129,33 +127,34 @@ class Recorder(TorchFunctionMode):
         try:
             if self._operations > MOST_OPERATIONS:
                 raise too_large()
-            check_modes(self._has_gradients)
+            check_autocast()
+            if function not in MEANINGS or function is Tensor.type:
+                if (result := self._unlisted(function, args, options)) is not NotImplemented:
+                    return result
+            elif function is _INDEX or function is _ASSIGN:
+                args = self._with_plain_index(function, *args)
             detaches = self._has_gradients and not torch.is_grad_enabled()
-            if function is _ASSIGN:
-                return self._assign(detaches, *args)
             key = function, self._setting, detaches, *map(self._key, args)
             if options:
                 key += (*options, *map(self._key, options.values()))
-            if (entry := _memo.get(key) or _memo.get((key, self.rows))) is None:
-                with torch._C.DisableTorchFunction():
+            if (outcome := _memo.get(key) or _memo.get((key, self.rows))) is None:
+                with torch._C.DisableTorchFunction(), G.for_any_rows():
                     return self._record_new(key, function, args, options, detaches)
-            return self._results(entry, function, args)
+            return self._results(outcome, function, args)
         except Refusal as refusal:
             raise self.noted(refusal) from None
 
     def value(self, x: Tensor) -> Traced:
-        if type(x) is StandIn:
+        if type(x := self._adopted.get(id(x), x)) is StandIn:
             self._key(x)
-            value = x.variable.read()
-            return Traced(value.node, value.axis, self.batch)
-        return Traced(self.surroundings.capture(x)[0], None, self.batch)
+            return x.variable.read().within(self.batch)
+        return joined([Traced(node, None, self.batch) for node in self.surroundings.capture(x)[0]])
 
     def _key(self, x: Any) -> object:
         if (kind := type(x)) is StandIn:
             if x.recorder is not self or self.is_over:
                 raise Refusal(LEFT_OVER)
-            value = x.variable.read()
-            return value.node, value.axis
+            return x.variable.read().key
         if kind in _ATOMS:
             return kind, x
         if isinstance(x, Tensor):
@@ -163,25 +162,53 @@ class Recorder(TorchFunctionMode):
         if isinstance(x, tuple | list):
             return kind, *map(self._key, x)
         if kind is slice:
-            return kind, self._key(x.start), self._key(x.stop), self._key(x.step)
+            return kind, *map(_bound, (x.start, x.stop, x.step))
         if isinstance(x, np.number | np.bool_):
             return self._key(x.item())
+        if isinstance(x, type) and x.__module__ == "torch":
+            return x
         raise Refusal(f"an argument of type {kind.__name__} cannot be compiled; make it a tensor")
 
-    def _results(self, entry: _Memoized, function: Any, args: tuple[Any, ...]) -> Any:
-        values, container, effect = entry
+    def _with_plain_index(self, function: Any, x: Any, key: Any, *new: Any) -> tuple[Any, ...]:
+        """A tensor that numbers the rows becomes a list, whose numbers the meaning can see."""
+
+        def plain(item: Any) -> Any:
+            is_fit = type(item) is Tensor and item.dtype is torch.int64 and item.ndim
+            if is_fit and item.numel() == self.rows and self._is_batched:
+                return item.tolist() if item.flatten().tolist() == [*range(self.rows)] else item
+            return item.tolist() if type(item) is np.ndarray else item
+
+        key = tuple(map(plain, key)) if type(key) is tuple else (plain(key),)
+        if function is _ASSIGN and type(x) is StandIn:
+            x.variable.expect_assignment(key)
+        return x, key, *new
+
+    def _results(self, outcome: Outcome, function: Any, args: tuple[Any, ...]) -> Any:
+        values, container, effect = outcome
         first: Any = args[0] if args else None
+        if not self._has_gradients and torch.is_grad_enabled():
+            self.with_own_gradients.update(x.key for x in values)
         if effect is Effect.same:
             return first
-        if effect is Effect.write:
-            first.variable.write(values[0])
-            return first
+        if effect is Effect.write or effect is Effect.rebind:
+            first = first if type(first) is StandIn else self._adopt(first)
+            with G.for_any_rows():
+                change = first.variable.write if effect is Effect.write else first.variable.rebind
+                change(values[0].within(self.batch))
+            return None if function is _ASSIGN else first
         base = first.variable if effect is Effect.view and type(first) is StandIn else None
         if function is _INDEX:
             return stand_in(self, Holder(values[0], base, key=args[1]))
         if container is None:
             return stand_in(self, Holder(values[0], base))
         return container([stand_in(self, Holder(value, base)) for value in values])
+
+    def _adopt(self, tensor: Tensor) -> StandIn:
+        loses_gradient = tensor.requires_grad and not torch.is_grad_enabled()
+        if loses_gradient or not self.surroundings.temporaries.is_alone(tensor):
+            raise Refusal(WRITE)
+        self._adopted[id(tensor)] = stand_in(self, Holder(self.value(tensor)))
+        return self._adopted[id(tensor)]
 
     def _record_new(
         self,
@@ -191,24 +218,24 @@ class Recorder(TorchFunctionMode):
         options: dict[str, Any],
         detaches: bool,
     ) -> Any:
-        if function in (F.dropout, torch.dropout):
-            return self._dropout(*args, **options)
-        if (meaning := MEANINGS.get(function)) is None:
-            name = spelling_of(function)
-            raise Refusal(_CAUSES.get(name) or f"{name} cannot be compiled; {_ADVICE}")
+        meaning = MEANINGS[function]
         if options.get("inplace"):
             meaning = meaning._replace(effect=Effect.write)
-        if meaning.effect is Effect.write and (detaches or type(args[0]) is not StandIn):
-            raise Refusal(WRITE)
         if meaning.takes_scalars and (lifted := self._with_scalars(function, args, options)):
             self._operations -= 1
             return self.record(function, *lifted)
+        given = args
+        if meaning.effect is Effect.write:
+            if detaches and not _is_detached(self.value(args[0])):
+                raise Refusal(WRITE)
+            if type(args[0]) is not StandIn:  # the trial must not write into the real tensor
+                given = stand_in(self, Holder(self.value(args[0]))), *args[1:]
         self._count.was_met = False
-        entry = self._worked_out(function, meaning, args, options)
+        outcome = worked_out(function, meaning, (given, options), self.value, self.rows)
         if detaches:
-            entry = entry._replace(values=[x.on(G.detach(x.node)) for x in entry.values])
-        _memo[(key, self.rows) if self._count.was_met else key] = entry
-        return self._results(entry, function, args)
+            outcome = outcome._replace(values=[*map(detached, outcome.values)])
+        _memo[(key, self.rows) if self._count.was_met else key] = outcome
+        return self._results(outcome, function, args)
 
     def _with_scalars(self, function: Any, *given: Any) -> Any:
         """A number that changes between calls, such as a temperature, becomes a weight. As a
@@ -228,80 +255,60 @@ class Recorder(TorchFunctionMode):
         scalars = {path: self.surroundings.lifted(float(x), real) for path, x in numbers.items()}
         return mapped(scalars.get, given)
 
-    def _operands(self, tree: Any) -> Any:
-        def operand(_: object, x: Any) -> Any:
-            return (
-                self.value(x)
-                if isinstance(x, Tensor)
-                else x.item()
-                if isinstance(x, np.generic)
-                else x
-            )
+    def _unlisted(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """The calls that are no plain functions of values."""
+        if function is Tensor.__bool__:
+            return self._decide(self.value(args[0]))
+        if function is random_draw:
+            return self._draw(*args)
+        if function is overriding.apply:
+            return surrogates.applied(self, *args)
+        if reads_only_forms(function, args, options):
+            with torch._C.DisableTorchFunction():
+                result = on_examples(function, args, options)[0]
+            self.surroundings.temporaries.note(result, (), {})
+            return result
+        if function not in MEANINGS:
+            raise unknown(function)
+        return NotImplemented
 
-        return mapped(operand, tree)
+    def _decide(self, x: Traced) -> bool:
+        if x.axis is not None or set(x.shape) - {1}:
+            raise mixing("a branch on this value", "write torch.where(condition, a, b)")
+        condition = _condition(x.node)
+        if (known := dict(self.decisions).get(condition)) is not None:
+            return known
+        if (count := len(self.decisions)) == MOST_PATHS:
+            raise Refusal(BRANCHES)
+        is_taken = self._choices[count] if count < len(self._choices) else True
+        self.decisions.append(Decision(condition, is_taken))
+        return is_taken
 
-    def _worked_out(
-        self, function: Any, meaning: Meaning, args: tuple[Any, ...], options: dict[str, Any]
-    ) -> _Memoized:
-        def example(_: object, x: Any) -> Any:
-            return torch.zeros(x.shape, dtype=x.dtype) if type(x) is StandIn else x
+    def _draw(self, draw: Draw, like: Tensor) -> StandIn:
+        """Its elements are independent, so any axis of the right size may hold the rows."""
+        if (key := (self._drawn, draw)) not in self.draws:
+            fitting = (a for a, n in enumerate(draw.shape) if n == self.rows and self._is_batched)
+            axis = self.value(like).axis if type(like) is StandIn else next(fitting, None)
+            (node,) = parameters_for(f"noise{len(self.draws)}", draw.shape, draw.dtype, axis)
+            self.draws[key] = node, axis
+        self._drawn += 1
+        return stand_in(self, Holder(Traced(*self.draws[key], self.batch)))
 
-        named = {_ALIASES.get(name, name): x for name, x in options.items() if name != "inplace"}
-        operands, named = self._operands((args, named))
-        try:
-            if options.get("out") is not None:
-                raise Refusal(WRITE)
-            examples = mapped(example, args)
-            with torch.no_grad():
-                real = function(*examples, **mapped(example, options))
-            if meaning.effect is Effect.view and real is examples[0]:
-                return _Memoized([], None, Effect.same)
-            result = meaning.function(*operands, **named)
-        except Refusal:
-            raise
-        except (RuntimeError, TypeError, ValueError, IndexError, ArithmeticError) as error:
-            cause = f"{spelling_of(function)} cannot be compiled with these arguments ({error})"
-            raise Refusal(cause) from None
-        container = None if isinstance(real, Tensor) else type(real)
-        pairs = zip(result, real, strict=True) if container else [(result, real)]
-        return _Memoized([self._like(*pair, function) for pair in pairs], container, meaning.effect)
 
-    def _like(self, value: Traced, real: Tensor, function: Any) -> Traced:
-        value = converted(value, numpy_type(real.dtype))
-        found = sizes_of(value.node, value.axis, self.rows), TYPES[value.dtype]
-        if found != (real.shape, real.dtype) or not real.is_cpu:
-            raise Refusal(
-                f"{spelling_of(function)} gives a {real.dtype}{list(real.shape)} tensor on "
-                f"{real.device}, which cannot be compiled; keep all floats {self.batch.real}"
-            )
-        return value
+def _bound(x: Any) -> int | None:
+    """Of a slice."""
+    if type(x) is StandIn:
+        raise Refusal(NUMBER)
+    return x if x is None else operator.index(x)
 
-    def _assign(self, detaches: bool, target: Tensor, index: object, new: Any) -> None:
-        if type(target) is not StandIn or detaches:
-            raise Refusal(WRITE)
-        value = self.value(new) if isinstance(new, Tensor) else self.batch.constant(new)
-        target.variable.assign(self._operands(index), value)
 
-    def _dropout(
-        self,
-        input: StandIn,
-        p: float = 0.5,
-        training: bool = True,
-        inplace: bool = False,
-        train: bool = True,
-    ) -> Any:
-        value = input.variable.read()
-        if not 0 <= p <= 1 or value.dtype.kind != "f":
-            raise Refusal(f"dropout needs floats, and a probability from 0 to 1; got {p}")
-        if p == 0 or not (training and train):
-            return input
-        if not value.has_rows or (value.axis is None and self.rows != 1):
-            raise Refusal(DRAW)
-        self.masks.append((node := _mask(len(self.masks), value.node.type), p))
-        mask = stand_in(self, Holder(value.on(node)))
-        return self.record(Tensor.mul_ if inplace else Tensor.mul, (input, mask), {})
+def _is_detached(x: Traced) -> bool:
+    """A value without rows is one of the step's own new tensors."""
+    is_free = x.dtype.kind not in "fc" or not x.has_rows
+    return is_free or all(base_of(each.node).op == "detach" for each in x.parts)
 
 
 @functools.lru_cache(256)
-def _mask(index: int, type: G.Type) -> Node:
-    return G.parameter(f"mask{index}", *type)
+def _condition(x: Node) -> Node:
+    with G.for_any_rows():
+        return G.broadcast(G.reshape(G.cast(x, G.BOOL), [x.size]), [G.ROWS])

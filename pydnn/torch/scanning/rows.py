@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pydnn.core.errors import InvalidArguments
-from pydnn.torch.scanning.tape import Tape, TapeSlot, TorchCall, spelling_of, with_tensors
+from pydnn.torch.scanning.tape import Tape, TapeSlot, TorchCall, name_of_call, with_tensors
 from pydnn.torch.scanning.trees import Path, leaves
 
 _RANDOM = re.compile("rand|bernoulli|normal_?$|uniform|exponential|multinomial|poisson|gumbel")
@@ -127,7 +127,7 @@ class _Trials:
         tensors = [x.clone() for x in given]
         with contextlib.suppress(Exception):
             for call in self._tape.calls:
-                name = spelling_of(call.function)
+                name = name_of_call(call.function)
                 if "dropout" in name:
                     tensors[call.results[0].index] = with_tensors(call.arguments, tensors)[0][0]
                 elif call.is_varying and _computes(call) and not _RANDOM.search(name):

@@ -1,27 +1,26 @@
-"""PyTorch's tensor functions on traced values, with PyTorch's signatures.
+"""PyTorch's arithmetic, reductions and products on traced values, with PyTorch's signatures.
 
 Each call has first been made on real tensors, so its arguments are known to be valid.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 import pydnn.graph as G
-from pydnn.frontends.tracing import products, shapes, values
+from pydnn.frontends.tracing import products, shapes, ufuncs, values
 from pydnn.frontends.tracing.refusal import Refusal
-from pydnn.frontends.tracing.values import Operand, Traced, call, elementwise, reduced
+from pydnn.frontends.tracing.ufuncs import call
+from pydnn.frontends.tracing.values import Complex, Operand, Traced, elementwise, reduced
 from pydnn.graph import Node
 
 Table = dict[str, Callable[..., Any]]
 Axes = int | Sequence[int] | None
 
 
-def _listed(items: Sequence[Any]) -> list[Any]:
+def listed(items: Sequence[Any]) -> list[Any]:
     """Both `f(2, 3)` and `f((2, 3))`."""
     return [*items[0]] if len(items) == 1 and isinstance(items[0], Sequence) else [*items]
 
@@ -46,6 +45,12 @@ def _add(input: Operand, other: Operand, *, alpha: float = 1) -> Traced:
 
 def _sub(input: Operand, other: Operand, *, alpha: float = 1) -> Traced:
     return call("subtract", input, _scaled(other, alpha))
+
+
+def _div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Traced:
+    if rounding_mode == "trunc":
+        return call("floor_divide", call("subtract", input, call("fmod", input, other)), other)
+    return call("floor_divide" if rounding_mode else "divide", input, other)
 
 
 def _pow(input: Operand, exponent: Operand) -> Traced:
@@ -111,7 +116,10 @@ ARITHMETIC: Table = {
     "sub subtract __sub__": _sub,
     "rsub __rsub__": _reflected("subtract"),
     "mul multiply __mul__ __rmul__": _named("multiply"),
-    "div divide true_divide __truediv__": _named("divide"),
+    "div divide true_divide __truediv__": _div,
+    "floor_divide __floordiv__": _named("floor_divide"),
+    "remainder __mod__": _named("remainder"),
+    "fmod": _named("fmod"),
     "__rtruediv__ __rdiv__": lambda input, other: call(
         "multiply", call("reciprocal", input), other
     ),
@@ -136,7 +144,8 @@ ARITHMETIC: Table = {
 
 _AS_IN_NUMPY = (
     "exp expm1 log log1p tanh sinh cosh sin cos sqrt square reciprocal erf expit maximum "
-    "minimum logaddexp isnan logical_and logical_or logical_xor logical_not"
+    "minimum logaddexp isnan logical_and logical_or logical_xor logical_not log2 log10 exp2 tan "
+    "hypot isinf isfinite floor ceil trunc"
 )
 
 
@@ -206,32 +215,23 @@ def _matrix_or_vector_norm(
 
 
 def _extreme(op: str) -> Callable[..., Any]:
-    """Along an axis, the first of equal values has the index, and all of the gradient."""
-
-    def places(x: Node, axes: list[int]) -> tuple[Node, Node]:
-        shape = [int(size) if axis in axes else 1 for axis, size in enumerate(x.shape)]
-        every = G.constant(np.arange(max(shape)).reshape(shape), x.dtype)
-        is_found = x.equals(G.reduce(op, x, axes)) | ~x.equals(x)
-        return every, G.reduce("min", G.where(is_found, every, max(shape)), axes)
-
-    def value(x: Node, axes: list[int]) -> Node:
-        every, first = places(x, axes)
-        return G.reduce("sum", G.where(every.equals(first), x, 0), axes)
-
-    def extreme(input: Traced, dim: Any = None, keepdim: bool = False) -> Any:
-        if isinstance(dim, Traced):
-            return call(f"{op}imum", input, dim)
-        if dim is None:
-            return _repeating(op)(input)
-        x = values.converted(input, G.S64) if input.dtype == G.BOOL else input
-        index = reduced(lambda x, axes: places(x, axes)[1], x, dim, keepdim, is_real=False)
-        return [reduced(value, x, dim, keepdim, is_real=False), index]
+    def extreme(input: Traced, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+        if isinstance(other := other or dim, Traced):
+            return call(f"{op}imum", input, other)
+        return _repeating(op)(input) if dim is None else values.extreme(op, input, dim, keepdim)
 
     return extreme
 
 
+def _place_of(op: str) -> Callable[..., Traced]:
+    def place(input: Traced, dim: int | None = None, keepdim: bool = False) -> Traced:
+        return values.extreme(op, *shapes.flattened(input, dim), keepdim)[1]
+
+    return place
+
+
 def _einsum(equation: str, *operands: Any) -> Traced:
-    return products.einsum(equation, *_listed(operands))
+    return products.einsum(equation, *listed(operands))
 
 
 def _addmm(
@@ -242,30 +242,26 @@ def _addmm(
     return call("add", product, _scaled(input, beta) if beta else values.where(is_read, input, 0))
 
 
-def _like(number: float) -> Callable[..., Traced]:
-    def like(input: Traced, **options: Any) -> Traced:
-        return _full_like(input, number, **options)
-
-    return like
-
-
-def _full_like(
-    input: Traced, fill_value: float, *, dtype: Any = None, device: Any = None
-) -> Traced:
-    return values.filled_like(
-        input, fill_value, input.dtype if dtype is None else numpy_type(dtype)
-    )
-
-
-def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
-    if dtype not in (torch.float32, torch.float64, torch.bool, torch.int32, torch.int64):
-        raise Refusal(f"{dtype} values cannot be compiled; use float32, bool, int32 or int64")
-    return np.dtype(str(dtype).removeprefix("torch."))
+def _solve(A: Traced, B: Traced) -> Traced:
+    """Unlike NumPy, PyTorch also takes a batch of vectors."""
+    if B.ndim == A.ndim - 1 and all(
+        a == b or (G.ROWS in (a, b) and (a in A.batch.counts or b in A.batch.counts))
+        for a, b in zip(A.shape, B.shape, strict=False)
+    ):
+        return shapes.squeeze(products.solve(A, shapes.expand_dims(B, -1)), -1)
+    return products.solve(A, B)
 
 
 COMPUTING: Table = {
     **ARITHMETIC,
     **{name: _named(name) for name in _AS_IN_NUMPY.split()},
+    **{
+        f"a{name} arc{name}": _named(f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "tanh")
+    },
+    "round": lambda input, *, decimals=0: ufuncs.rounded(input, decimals),
+    "complex": lambda real, imag: Complex(real, imag),
+    "polar": lambda abs, angle: ufuncs.polar(abs, angle),
+    "angle": lambda input: ufuncs.angle(input),
     "sigmoid": _named("expit"),
     "sign": lambda input: values.where(call("isnan", input), 0, call("sign", input)),
     "neg negative __neg__": _named("negative"),
@@ -282,7 +278,10 @@ COMPUTING: Table = {
     "all": _logical("min"),
     "max": _extreme("max"),
     "min": _extreme("min"),
-    "mean": _reduction(G.mean),
+    "argmax": _place_of("max"),
+    "argmin": _place_of("min"),
+    "cumsum": lambda input, dim: values.cumsum(input, dim),
+    "mean": lambda input, dim=None, keepdim=False: values.mean(input, _axes(dim), keepdim),
     "logsumexp": _reduction(G.log_sum_exp),
     "var": _var,
     "std": lambda *args, **options: elementwise(G.root, _var(*args, **options)),
@@ -294,104 +293,6 @@ COMPUTING: Table = {
     "outer": lambda input, vec2: products.einsum("i,j->ij", input, vec2),
     "einsum": _einsum,
     "addmm baddbmm": _addmm,
-    "cat concat concatenate": lambda tensors, dim=0: shapes.concatenate(tensors, dim),
-    "hstack": lambda tensors: shapes.concatenate(tensors, min(tensors[0].ndim - 1, 1)),
-    "stack": lambda tensors, dim=0: shapes.stack(tensors, dim),
-    "zeros_like": _like(0),
-    "ones_like": _like(1),
-    "full_like": _full_like,
-    "clone": lambda input, memory_format=None: input,
-    "flip": lambda input, *dims, **named: _flip(input, _listed([*dims, *named.values()])),
-    "repeat": lambda input, *repeats: _repeat(input, _listed(repeats)),
+    "inv inverse": lambda input: products.inverse(input),
+    "solve": _solve,
 }
-
-
-def _flip(x: Traced, axes: Iterable[int]) -> Traced:
-    for axis in axes:
-        x = shapes.narrow(x, axis, slice(None, None, -1))
-    return x
-
-
-def _repeat(x: Traced, counts: list[int]) -> Traced:
-    x = shapes.expand_dims(x, range(len(counts) - x.ndim))
-    for axis, count in enumerate(counts):
-        x = x if count == 1 else shapes.concatenate([x] * count, axis)
-    return x
-
-
-def _split(tensor: Traced, split_size_or_sections: Any, dim: int = 0) -> list[Traced]:
-    if isinstance(size := split_size_or_sections, int):
-        return shapes.split(
-            tensor, range(size, shapes.size_along(tensor, dim, "splitting"), size), dim
-        )
-    return shapes.split(tensor, accumulate(size[:-1]), dim)
-
-
-def _chunk(input: Traced, chunks: int, dim: int = 0) -> list[Traced]:
-    return _split(input, -(-shapes.size_along(input, dim, "splitting") // chunks), dim)
-
-
-def _narrow(input: Traced, dim: int, start: int, length: int) -> Traced:
-    return shapes.narrow(input, dim, slice(start, start + length or None if length else start))
-
-
-def _flatten(input: Traced, start_dim: int = 0, end_dim: int = -1) -> Traced:
-    first, last = (values.checked_axis(axis, input.ndim) for axis in (start_dim, end_dim))
-    return shapes.reshape(input, [*input.shape[:first], -1, *input.shape[last + 1 :]])
-
-
-def _unflatten(input: Traced, dim: int, sizes: Sequence[int]) -> Traced:
-    axis = values.checked_axis(dim, input.ndim)
-    return shapes.reshape(input, [*input.shape[:axis], *sizes, *input.shape[axis + 1 :]])
-
-
-def _squeeze(input: Traced, dim: Axes = None) -> Traced:
-    axes = values.checked_axes(dim, input.ndim)
-    if input.axis in axes and 1 in input.batch.counts:
-        raise Refusal("this squeeze removes the one row of the batch; name the axis to remove")
-    return shapes.squeeze(input, [axis for axis in axes if input.shape[axis] == 1])
-
-
-def _expand(input: Traced, *sizes: Any) -> Traced:
-    listed = _listed(sizes)
-    old = [*[1] * (len(listed) - input.ndim), *input.shape]
-    return shapes.broadcast_to(
-        input, [a if b == -1 else b for a, b in zip(old, listed, strict=True)]
-    )
-
-
-def _converted(input: Traced, *args: object, **options: object) -> Traced:
-    """The result then gets the type that PyTorch gave it."""
-    return input
-
-
-VIEWS: Table = {
-    "reshape view": lambda input, *sizes, shape=None: shapes.reshape(
-        input, shape or _listed(sizes)
-    ),
-    "reshape_as view_as": lambda input, other: shapes.reshape(input, other.shape),
-    "flatten": _flatten,
-    "unflatten": _unflatten,
-    "unsqueeze": lambda input, dim: shapes.expand_dims(input, dim),
-    "squeeze": _squeeze,
-    "expand broadcast_to": _expand,
-    "expand_as": lambda input, other: shapes.broadcast_to(input, other.shape),
-    "transpose swapaxes swapdims": lambda input, dim0, dim1: shapes.swap_axes(input, dim0, dim1),
-    "permute": lambda input, *axes, dims=None: shapes.transpose(input, dims or _listed(axes)),
-    "movedim moveaxis": lambda input, source, destination: shapes.move_axes(
-        input, source, destination
-    ),
-    "t T": lambda input: shapes.transpose(input, range(input.ndim)[::-1]),
-    "mT": lambda input: shapes.swap_axes(input, -1, -2),
-    "split split_with_sizes": _split,
-    "chunk": _chunk,
-    "unbind": lambda input, dim=0: shapes.unstack(input, dim),
-    "narrow": _narrow,
-    "select": lambda input, dim, index: shapes.index(
-        input, (*[slice(None)] * (dim % input.ndim), index)
-    ),
-    "__getitem__": shapes.index,
-    "detach data": lambda input: input.on(G.detach(input.node)),
-    "to type_as float double bool int long cpu contiguous positive __pos__": _converted,
-}
-"""Their results may share the memory of their first argument."""

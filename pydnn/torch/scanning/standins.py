@@ -18,12 +18,22 @@ LEFT_OVER = "this tensor is left over from tracing a step; put it in the state o
 
 # Code that PyTorch does not let us see, such as TorchScript, then fails or gives a meta tensor.
 _NOTHING = torch.empty((), device="meta")
-TYPES = {np.dtype(n): getattr(torch, n) for n in ("float32", "float64", "bool", "int32", "int64")}
+TYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in ("float32", "float64", "complex64", "complex128", "bool", "int32", "int64")
+}
 _CPU = torch.device("cpu")
+
+
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype not in TYPES.values():
+        raise Refusal(f"{dtype} values cannot be compiled; use float32, bool, int32 or int64")
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 class Listener(Protocol):
     rows: int
+    needs_gradients: bool
     stand_ins: list[weakref.ref[Any]]
 
     def record(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any: ...
@@ -38,12 +48,6 @@ def _shortcut(function: Callable[..., Any]) -> Any:
         return function(self, other)
 
     return method
-
-
-def _factory(name: str) -> Any:
-    return lambda self, *args, **options: getattr(torch.empty(0, dtype=self.dtype), name)(
-        *args, **options
-    )
 
 
 @functools.lru_cache(1024)
@@ -72,11 +76,11 @@ class StandIn(Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         value = self.variable.value
-        return sizes_of(value.node, value.axis, self.recorder.rows)
+        return sizes_of(value.parts[0].node, value.axis, self.recorder.rows)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return TYPES[self.variable.value.node.dtype]
+        return TYPES[self.variable.value.dtype]
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -90,6 +94,11 @@ class StandIn(Tensor):
     def is_floating_point(self) -> bool:
         return self.variable.value.dtype.kind == "f"
 
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        """It may do so at some step."""
+        return self.recorder.needs_gradients and self.variable.value.dtype.kind in "fc"
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -99,9 +108,6 @@ class StandIn(Tensor):
     ndim = property(dim)
     device, layout = _CPU, torch.strided
     is_cpu, is_cuda, is_meta, is_nested, is_sparse = True, False, False, False, False
-    new_zeros, new_ones, new_full, new_tensor = map(
-        _factory, ("new_zeros", "new_ones", "new_full", "new_tensor")
-    )
     __add__ = __radd__ = _shortcut(Tensor.add)
     __mul__ = __rmul__ = _shortcut(Tensor.mul)
     __sub__, __rsub__ = _shortcut(Tensor.sub), _shortcut(Tensor.__rsub__)

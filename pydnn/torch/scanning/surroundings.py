@@ -5,8 +5,8 @@ unless it draws random numbers or writes into a tensor that outlives the step.
 """
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,25 +16,20 @@ import pydnn.graph as G
 from pydnn.frontends.tracing.refusal import Refusal
 from pydnn.graph import Node
 from pydnn.torch.context import has_memory
-from pydnn.torch.scanning.spellings import numpy_type
+from pydnn.torch.scanning.standins import numpy_type
 from pydnn.torch.scanning.trees import leaves
 
 DRAW = (
-    "the step draws random numbers, and only dropout of its own values can be compiled; "
-    "draw them for all steps, and pass them in xs"
+    "the step draws random numbers in a way that cannot be compiled; use torch.rand, torch.randn "
+    "or their relatives, or draw them for all steps and pass them in xs"
 )
 WRITE = (
     "the step writes into a tensor that is not its own temporary; write a = a + b in place of "
     "a += b, and keep what changes in the state"
 )
-_WRITERS = frozenset(
-    ["__setitem__", "__set__", "backward", "batch_norm", "instance_norm"]
-    + [
-        f"__i{name}__"
-        for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")
-    ]
-)
-_LARGEST_EXACT = 2**24
+_IN_PLACE = "add sub mul div truediv floordiv mod pow and or xor"
+_WRITERS = {"__setitem__", "__set__", "backward", *(f"__i{name}__" for name in _IN_PLACE.split())}
+_NORMS = "batch_norm", "instance_norm"
 
 
 def require_plain(tensor: Tensor, what: str) -> None:
@@ -46,17 +41,49 @@ def require_plain(tensor: Tensor, what: str) -> None:
 
 
 @functools.lru_cache(4096)
-def is_writer(function: Any) -> bool:
+def _is_writer(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
 
 
+def target_of(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """The tensor that a call writes into, if any."""
+    is_norm = getattr(function, "__name__", "") in _NORMS and options.get("training", True)
+    if _is_writer(function) or options.get("inplace") or is_norm:
+        return args[1:3] if is_norm else args[0] if args else None
+    return options.get("out")
+
+
+class Source(NamedTuple):
+    """What a parameter's name says."""
+
+    number: int
+    """Of the closed-over tensor."""
+    part: str
+    """It is "real" or "imag" if that is complex."""
+    axis: int | None
+    """Of its rows."""
+
+    @classmethod
+    def of(cls, name: str) -> "Source":
+        head, _, axis = name[1:].partition(".")
+        number, _, part = head.partition("_")
+        return cls(int(number), part, int(axis) if axis else None)
+
+
 @functools.lru_cache(4096)
-def _weight(index: int, shape: torch.Size, dtype: torch.dtype, real: np.dtype[Any]) -> Node:
-    if 0 in shape or dtype.is_complex:
-        raise Refusal(f"a closed-over {dtype}{list(shape)} tensor cannot be compiled")
-    node = G.parameter(f"w{index}", shape, real)
-    return node if dtype.is_floating_point else G.cast(node, numpy_type(dtype))
+def _weight(
+    index: int, shape: torch.Size, dtype: torch.dtype, real: np.dtype[Any]
+) -> tuple[Node, ...]:
+    """Its parts. Flags travel as floats, which the engine for recurrences takes."""
+    if 0 in shape:
+        raise Refusal(f"a closed-over {dtype}{list(shape)} tensor has no elements; leave it out")
+    if dtype.is_complex:
+        return tuple(G.parameter(f"w{index}_{part}", shape, real) for part in ("real", "imag"))
+    if dtype.is_floating_point:
+        return (G.parameter(f"w{index}", shape, real),)
+    kind = numpy_type(dtype)
+    return (G.cast(G.parameter(f"w{index}", shape, real if kind == G.BOOL else kind), kind),)
 
 
 def as_rows(node: Node, axis: int) -> Node:
@@ -71,12 +98,6 @@ def as_rows(node: Node, axis: int) -> Node:
     return G.parameter(f"{node.attrs['name']}.{axis}", (G.ROWS, *rest), node.dtype)
 
 
-def source_of(name: str) -> tuple[int, int | None]:
-    """The number of the tensor behind a parameter, and the axis of its rows."""
-    index, _, axis = name[1:].partition(".")
-    return int(index), int(axis) if axis else None
-
-
 class Temporaries:
     """The tensors that a step has made for itself, and may write into."""
 
@@ -88,61 +109,72 @@ class Temporaries:
     def check(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         if options.get("generator") is not None:
             raise Refusal(DRAW)
-        targets = args[:1] if is_writer(function) or options.get("inplace") else options.get("out")
-        if targets is not None and not all(map(self._has, leaves(targets).values())):
-            raise Refusal(WRITE)
+        for target in leaves(target_of(function, args, options)).values():
+            if not self._is_made(target) or _sharing(target, self.read):
+                raise Refusal(WRITE)
 
     def note(self, result: object, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         self._calls.append((result, (args, options)))
 
-    def _has(self, tensor: object) -> bool:
-        if not isinstance(tensor, Tensor) or not (storage := tensor.untyped_storage()).resizable():
+    def is_alone(self, tensor: object) -> bool:
+        """Whether it is one of them, and has no views. It may then take the step's own values."""
+        results = [result for result, _ in self._calls]
+        return self._is_made(tensor) and all(x is tensor for x in _sharing(tensor, results))
+
+    def _is_made(self, tensor: object) -> bool:
+        if not (isinstance(tensor, Tensor) and has_memory(tensor)):
             return False
+        return tensor.untyped_storage().resizable() and any(
+            _sharing(tensor, result) and not _sharing(tensor, given)
+            for result, given in self._calls
+        )
 
-        def is_among(tree: object) -> bool:
-            others = (x for x in leaves(tree).values() if isinstance(x, Tensor))
-            return any(x.untyped_storage() is storage for x in others if has_memory(x))
 
-        is_made = any(is_among(result) and not is_among(given) for result, given in self._calls)
-        return is_made and not is_among(self.read)
+def _sharing(tensor: Any, tree: object) -> list[Tensor]:
+    """The tensors that have the same memory."""
+    storage, others = tensor.untyped_storage(), leaves(tree).values()
+    plain = (x for x in others if isinstance(x, Tensor) and has_memory(x))
+    return [x for x in plain if x.untyped_storage() is storage]
 
 
 class Surroundings:
     def __init__(self, real: np.dtype[Any]) -> None:
         self.tensors: list[Any] = []
         """Those that have met the step's own values."""
-        self._real, self._temporaries = real, Temporaries()
-        self._temporaries.read = self.tensors
-        self._keys: dict[int, tuple[Node, Hashable]] = {}
+        self._real, self.temporaries = real, Temporaries()
+        self.temporaries.read = self.tensors
+        self._keys: dict[int, tuple[tuple[Node, ...], Hashable]] = {}
         self._random_state: Tensor | None = None
 
-    def capture(self, tensor: Tensor) -> tuple[Node, Hashable]:
-        """Its node, as a weight, and its type."""
+    def capture(self, tensor: Tensor) -> tuple[tuple[Node, ...], Hashable]:
+        """The nodes of its parts, as weights, and its type."""
         if (key := self._keys.get(id(tensor))) is None:
             require_plain(tensor, "a tensor that the step uses")
-            dtype = tensor.dtype
-            node = _weight(len(self.tensors), tensor.shape, dtype, self._real)
-            is_integer = node.dtype.kind == "i"
-            if is_integer and max(-int(tensor.min()), int(tensor.max())) > _LARGEST_EXACT:
-                raise Refusal(f"closed-over integers beyond {_LARGEST_EXACT} cannot be compiled")
-            key = self._keys[id(tensor)] = node, dtype
+            nodes = _weight(len(self.tensors), tensor.shape, tensor.dtype, self._real)
+            key = self._keys[id(tensor)] = nodes, tensor.dtype
             self.tensors.append(tensor)
         return key
 
     def lifted(self, number: float, dtype: torch.dtype) -> Tensor:
         """A number as a weight, whose node tells `is_number` what it was."""
-        node, _ = self.capture(tensor := torch.tensor(number, dtype=dtype))
-        self._keys[id(tensor)] = G.detach(node), dtype
+        (node,), _ = self.capture(tensor := torch.tensor(number, dtype=dtype))
+        self._keys[id(tensor)] = (G.detach(node),), dtype
         return tensor
 
+    def tensor_for(self, source: Source, dtype: torch.dtype) -> Tensor:
+        tensor: Tensor = self.tensors[source.number]
+        tensor = getattr(tensor, source.part) if source.part else tensor
+        tensor = tensor if tensor.dtype is dtype else tensor.to(dtype)
+        return tensor.movedim(source.axis, 0) if source.axis else tensor
+
     def compute(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if function.__class__.__name__ == "method-wrapper" and not is_writer(function):
+        if function.__class__.__name__ == "method-wrapper" and not _is_writer(function):
             return function(*args)  # an attribute
-        self._temporaries.check(function, args, options)
+        self.temporaries.check(function, args, options)
         if self._random_state is None:
             self._random_state = torch.get_rng_state()
         result = function(*args, **options)
         if not torch.equal(self._random_state, torch.get_rng_state()):
             raise Refusal(DRAW)
-        self._temporaries.note(result, args, options)
+        self.temporaries.note(result, args, options)
         return result

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pydnn.frontends.tracing import values
+from pydnn.frontends.tracing import indexing, values
 from pydnn.torch.scanning.layers import LAYERS
-from pydnn.torch.scanning.spellings import ARITHMETIC, COMPUTING, VIEWS, Table
+from pydnn.torch.scanning.moves import COPIES, VIEWS
+from pydnn.torch.scanning.spellings import ARITHMETIC, COMPUTING, Table
 
 
 class Effect(enum.Enum):
@@ -21,6 +22,11 @@ class Effect(enum.Enum):
     same = enum.auto()
     """The result is that very tensor."""
     write = enum.auto()
+    rebind = enum.auto()
+    """That tensor becomes a view of what it was, as by `squeeze_`."""
+
+
+_IN_PLACE = {Effect.none: Effect.write, Effect.view: Effect.rebind}
 
 
 class Meaning(NamedTuple):
@@ -46,15 +52,21 @@ def _entries(table: Table, effect: Effect) -> Iterator[tuple[object, Meaning]]:
         meaning = Meaning(function, effect, names in ARITHMETIC)
         for name in names.split():
             yield from ((each, meaning) for each in _spellings(name))
-            if effect is Effect.none:
-                writing = meaning._replace(effect=Effect.write)
-                yield from ((each, writing) for each in _spellings(f"{name}_"))
+            writing = meaning._replace(effect=_IN_PLACE[effect])
+            yield from ((each, writing) for each in _spellings(f"{name}_"))
 
 
 MEANINGS: dict[object, Meaning] = {
-    **dict(_entries(COMPUTING | LAYERS, Effect.none)),
+    **dict(_entries(COMPUTING | COPIES | LAYERS, Effect.none)),
     **dict(_entries(VIEWS, Effect.view)),
+    Tensor.__setitem__: Meaning(indexing.assigned, Effect.write, False),
     Tensor.where: Meaning(
         lambda x, condition, other: values.where(condition, x, other), Effect.none, True
     ),
+}
+MEANINGS |= {
+    getattr(Tensor, f"__i{name}__"): MEANINGS[getattr(Tensor, f"__{name}__")]._replace(
+        effect=Effect.write
+    )
+    for name in ("pow", "mod", "floordiv", "and", "or", "xor")
 }

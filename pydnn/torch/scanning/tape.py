@@ -1,8 +1,9 @@
 """One step on real tensors, and a record of the calls that it makes."""
 
 import gc
+import re
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,17 +13,24 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pydnn.core.errors import InvalidArguments
-from pydnn.torch import private
+from pydnn.torch.scanning.overriding import functions_as_calls
 from pydnn.torch.scanning.trees import filled, leaves, mapped
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 _OF_THE_FORM = {
-    *("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "is_floating_point"),
-    *("device", "layout", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"),
-    *("new_zeros", "new_ones", "new_full", "new_tensor", "__repr__", "__format__"),
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "names"),
+    *("dtype", "is_floating_point", "is_complex", "element_size", "result_type", "requires_grad"),
+    *("device", "get_device", "layout", "is_contiguous", "__repr__", "__format__"),
+    *("is_cpu", "is_cuda", "is_mps", "is_meta", "is_nested", "is_sparse", "is_quantized"),
+    *("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
 }
-"""These read no element of their tensor. A stand-in answers them by itself."""
+_OF_THE_SHAPE = {"squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_"}
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
+    "matmul": "@", "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>",
+    "getitem": "indexing", "setitem": "assignment by index",
+}  # fmt: skip
 
 
 def checked_pair(returned: object) -> tuple[Any, Any]:
@@ -32,10 +40,26 @@ def checked_pair(returned: object) -> tuple[Any, Any]:
     raise InvalidArguments(f"step: expected it to return (state, outputs), got {got}")
 
 
-def spelling_of(function: Any) -> str:
+def name_of_call(function: Any) -> str:
     """Of a function, a method or an attribute."""
     name: str = getattr(function, "__name__", repr(function))
     return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def spelling_of(function: Any) -> str:
+    """The same, as users write it."""
+    name = name_of_call(function)
+    if found := re.fullmatch(f"__[ri]?({'|'.join(_OPERATORS)})__", name):
+        return _OPERATORS[found[1]]
+    return re.sub("^(linalg|special|fft)_", r"\1.", name).removeprefix("_")
+
+
+def reads_only_forms(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Whether it reads no element of its first tensor, but its shape, type or device."""
+    name = name_of_call(function)
+    if name.startswith("new_") and any(map(_is_tensor, leaves((args[1:], options)).values())):
+        return False
+    return name in _OF_THE_FORM or (name == "type" and len(args) + len(options) == 1)
 
 
 def survivors(references: Iterable[weakref.ref[Any]], generation: int = 1) -> list[Any]:
@@ -95,9 +119,8 @@ class Tape(TorchFunctionMode):
         self.given: tuple[Any, Any] = None, None
         self.returned: tuple[Any, Any] = None, None
         """These two are nests of slots."""
-        self.kept: list[TapeSlot] = []
-        """The varying tensors that have outlived the step."""
-        self._has_gradients = torch.is_grad_enabled()
+        self.kept: dict[int, TapeSlot] = {}
+        """The varying tensors that have outlived the step, by the ids of their aliases."""
         self._slots: dict[int, TapeSlot] = {}
         self._aliases: dict[TapeSlot, Tensor] = {}
 
@@ -106,23 +129,22 @@ class Tape(TorchFunctionMode):
         given = sorted(leaves((state, x)).items(), key=lambda pair: repr(pair[0]))
         aliases = filled((state, x), {p: self._alias(y) if _is_tensor(y) else y for p, y in given})
         self.given = mapped(self._slot, aliases)
-        with self:
+        with self, functions_as_calls():
             returned = step(*aliases)
         self.returned = mapped(self._slot, checked_pair(returned))
         references = [*map(weakref.ref, self._aliases.values())]
         del aliases, returned
+        self.release()
+        self.kept = {id(alias): self._slots[id(alias)] for alias in survivors(references)}
+
+    def release(self) -> None:
+        """Drop all references to aliases."""
         self._aliases.clear()
-        self.kept = [self._slots[id(alias)] for alias in survivors(references)]
 
     @property
     def results(self) -> tuple[Any, Any]:
         """The next state, and the outputs."""
         return with_tensors(self.returned, self.tensors)
-
-    @property
-    def is_in_function(self) -> bool:
-        """Whether the `forward` of an `autograd.Function` is running."""
-        return self._has_gradients and not private.is_forward_mode_enabled()
 
     def compute(self, function: Any, args: Any, options: Any, is_varying: bool) -> Any:
         return function(*args, **options)
@@ -132,16 +154,16 @@ class Tape(TorchFunctionMode):
         self.closed_over.append(slot)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = args, kwargs or {}
-        arguments = mapped(self._slot, given)
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Any, options: Any, is_varying: bool = False) -> Any:
+        arguments = mapped(self._slot, (args, options))
         slots = [x for x in leaves(arguments).values() if type(x) is TapeSlot]
-        is_varying = spelling_of(func) not in _OF_THE_FORM and any(
-            x in self._aliases for x in slots
-        )
-        # A Function has tied its gradient to the aliases, and will tie it to its results as well.
-        is_direct = self.is_in_function
-        args, options = given if is_direct else with_tensors(arguments, self.tensors)
-        result = self.compute(func, args, options, is_varying)
+        if any(x in self._aliases for x in slots):
+            is_varying = not reads_only_forms(func, args, options)
+        result = self.compute(func, *with_tensors(arguments, self.tensors), is_varying)
+        if is_varying and name_of_call(func) in _OF_THE_SHAPE and slots[0] in self._aliases:
+            func(*args, **options)  # the alias has a shape of its own
 
         def handed(_: object, x: Any) -> Any:
             if not _is_tensor(x):
@@ -150,7 +172,7 @@ class Tape(TorchFunctionMode):
                 if x is self.tensors[slot.index] or x is self._aliases.get(slot):
                     return self._aliases.get(slot, x)
             if is_varying:
-                return self._alias(x, is_direct)
+                return self._alias(x)
             if id(x) not in self._slots:
                 self._add(x, x)
             return x
@@ -173,9 +195,9 @@ class Tape(TorchFunctionMode):
         self.tensors.append(tensor)
         return slot
 
-    def _alias(self, tensor: Tensor, is_direct: bool = False) -> Tensor:
+    def _alias(self, tensor: Tensor) -> Tensor:
         has_views = tensor.layout is torch.strided and not tensor.is_nested
         with torch.enable_grad():
-            alias = tensor.view_as(tensor) if has_views and not is_direct else tensor
+            alias = tensor.view_as(tensor) if has_views else tensor
         self._aliases[self._add(tensor, alias)] = alias
         return alias

@@ -2,40 +2,44 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import pydnn.graph as G
 from pydnn.frontends.tracing.aliasing import Holder
 from pydnn.frontends.tracing.refusal import Refusal
-from pydnn.frontends.tracing.values import Traced, check_size, over_rows
+from pydnn.frontends.tracing.values import (
+    Traced,
+    check_size,
+    joined,
+    over_rows,
+    partwise,
+    stored_as,
+)
 from pydnn.graph import Node
 from pydnn.graph.graph import in_order
 from pydnn.graph.node import name_of
+from pydnn.graph.operators.control import grouped
 from pydnn.scan.cell import TracedCell
+from pydnn.torch.scanning.branches import MOST_PATHS, Way, merged
 from pydnn.torch.scanning.layout import Axis, RowAxes, as_seen, rows_at
 from pydnn.torch.scanning.loop import Request
-from pydnn.torch.scanning.recorder import Recorder
+from pydnn.torch.scanning.modules import Snapshot, observed
+from pydnn.torch.scanning.overriding import functions_as_calls
+from pydnn.torch.scanning.recorder import BRANCHES, Recorder
 from pydnn.torch.scanning.rows import RowFinder
-from pydnn.torch.scanning.standins import TYPES, sizes_of, stand_in
-from pydnn.torch.scanning.surroundings import source_of
+from pydnn.torch.scanning.standins import TYPES, numpy_type, sizes_of, stand_in
+from pydnn.torch.scanning.surroundings import Source
 from pydnn.torch.scanning.tape import Step, checked_pair
-from pydnn.torch.scanning.trees import Path, leaves, mapped, spelled
+from pydnn.torch.scanning.trees import Path, filled, leaves, mapped, spelled
 
 
-class Mask(NamedTuple):
-    """What one dropout multiplies by, at all steps."""
-
-    factors: Tensor
-    probability: float
-
-    @classmethod
-    def drawn(cls, shape: tuple[Any, ...], dtype: torch.dtype, probability: float) -> "Mask":
-        kept = torch.empty(shape, dtype=dtype, device="cpu").bernoulli_(1 - probability)
-        return cls(kept if probability == 1 else kept.div_(1 - probability), probability)
+class Unsettled(Refusal):
+    """The step returns its state in another form than it was given."""
 
 
 class Trace(NamedTuple):
@@ -43,10 +47,13 @@ class Trace(NamedTuple):
     layout: RowAxes
     results: tuple[Any, Any]
     """The nests of the last state and the outputs, with a `Traced` for each tensor."""
-    tensors: Callable[[Sequence[Mask]], list[Tensor]]
-    """For the cell's parameters. It draws the masks, unless it is given them."""
+    tensors: Callable[[], list[Tensor]]
+    """For the cell's parameters."""
     given: tuple[Any, Any]
     """The state and xs."""
+    paths: tuple[TracedCell | None, ...]
+    """If the step branches, what it computes on each path, unless it fails there. The cell's last
+    output then tells which was taken."""
 
     @property
     def rows(self) -> RowFinder:
@@ -59,104 +66,164 @@ class Trace(NamedTuple):
 
     def finish(self, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
         """From the cell's results to the last state and the outputs."""
-        (state, y), rest = self.results, iter(tensors)
+        (state, y), count = self.results, len(self.cell.outputs)
+        outputs, finals = iter(tensors[:count]), iter(tensors[count:])
 
-        def output(_: Path, x: Traced) -> Tensor:
-            tensor = as_seen(next(rest), 1, x.axis)
-            return tensor.bool() if x.dtype.kind == "b" else tensor
+        def seen(rest: Iterator[Tensor], place: int, x: Traced) -> Tensor:
+            parts = [as_seen(next(rest), place, x.axis) for _ in x.parts]
+            if x.dtype.kind in "bc":
+                return parts[0].bool() if x.dtype.kind == "b" else torch.complex(*parts)
+            return parts[0].clone() if x.axis is None and not place else parts[0]
 
-        ys, lasts = mapped(output, y), dict(zip(leaves(self.given[0]), rest, strict=True))
-        return mapped(lambda path, x: as_seen(lasts[path], 0, x.axis), state), ys
+        values = leaves(state)
+        lasts = {path: seen(finals, 0, values[path]) for path in leaves(self.given[0])}
+        return filled(state, lasts), mapped(lambda _, x: seen(outputs, 1, x), y)
 
 
-def trace(request: Request, layout: RowAxes, recorder: Recorder) -> Trace:
-    states, inputs, rows = leaves(request.state), leaves(request.xs), layout.rows
-    state = _stand_ins(recorder, request.state, layout.states, layout.state_axes)
-    x = _stand_ins(recorder, request.xs, layout.inputs, layout.input_axes)
+def trace(request: Request, layout: RowAxes, recorder: Recorder, explores: bool = True) -> Trace:
+    """Unless it `explores`, it follows one path only."""
     try:
-        new_state, y = checked_pair(_run(request.step, recorder, state, x))
-        if (new := leaves(new_state)).keys() != states.keys():
-            raise Refusal("the state changes its structure; return it as it came in")
-        previous = zip(states.items(), layout.states, layout.state_axes, strict=True)
-        nexts = {
-            p: _next_state(recorder, p, new[p], h, node, axis) for (p, h), node, axis in previous
-        }
-        y = mapped(lambda path, each: _output(recorder, path, each, layout), y)
+        results, ways = _explored(request, layout, recorder, explores)
     finally:
-        recorder.is_over = True
-    results = mapped(lambda path, _: nexts[path], new_state), y
+        recorder.end()
     if request.lengths is not None and any(x.axis is None for x in leaves(results).values()):
         raise Refusal("with lengths, each state and output needs an axis for the rows")
-    cell, sources = _cell(
-        (*layout.inputs, *[node for node, _ in recorder.masks]),
-        layout.states,
-        tuple([each.node for each in nexts.values()]),
-        tuple([each.node for each in leaves(y).values()]),
+    noises = [node for node, _ in recorder.draws.values()]
+    cell, sources, paths = _cell(
+        (*itertools.chain(*layout.inputs), *noises),
+        (*itertools.chain(*layout.states),),
+        ways,
+        layout.real,
         request.reverse,
         request.lengths is not None,
     )
 
-    def laid_out(tensors: dict[Path, Tensor], place: int, axes: tuple[Axis, ...]) -> list[Tensor]:
-        pairs = zip(tensors.values(), axes, strict=True)
-        return [rows_at(tensor, place, axis, rows) for tensor, axis in pairs]
+    def laid_out(tree: Any, place: int, axes: Sequence[Axis]) -> list[Tensor]:
+        return [
+            rows_at(part, place, axis, layout.rows)
+            for x, axis in zip(leaves(tree).values(), axes, strict=True)
+            for part in ((x.real, x.imag) if x.is_complex() else (x,))
+        ]
 
-    def tensors(masks: Sequence[Mask]) -> list[Tensor]:
-        found, dtype = laid_out(inputs, 1, layout.input_axes), layout.dtype
-        for index, (node, probability) in enumerate(recorder.masks):
-            shape = len(found[0]), rows, *node.shape[1:]
-            mask = masks[index] if masks else Mask.drawn(shape, dtype, probability)
-            found.append(mask.factors.view(shape))  # type: ignore[arg-type]
-        found += laid_out(states, 0, layout.state_axes)
-        for index, axis in sources:
-            tensor = recorder.surroundings.tensors[index]
-            tensor = tensor if tensor.dtype is dtype else tensor.to(dtype)
-            found.append(tensor.movedim(axis, 0) if axis else tensor)
-        return found
+    def tensors() -> list[Tensor]:
+        noise = [request.noise.sequence(*key) for key in recorder.draws]
+        return [
+            *laid_out(request.xs, 1, layout.input_axes),
+            *laid_out(noise, 1, [axis for _, axis in recorder.draws.values()]),
+            *laid_out(request.state, 0, layout.state_axes),
+            *itertools.starmap(recorder.surroundings.tensor_for, sources),
+        ]
 
-    return Trace(cell, layout, results, tensors, (request.state, request.xs))
+    return Trace(cell, layout, results, tensors, (request.state, request.xs), paths)
+
+
+def _explored(
+    request: Request, layout: RowAxes, recorder: Recorder, explores: bool
+) -> tuple[tuple[Any, Any], tuple[Way, ...]]:
+    """The results of one path, and all ways through the step.
+
+    A path may fail, as one that raises an error of the user's does. If the data takes it, the plain
+    loop runs. Only with a batch is a refusal final, since the step may yet compile without one.
+    """
+    waiting, ways, found = [list[bool]()], list[Way](), None
+    while waiting:
+        recorder.begin(choices := waiting.pop())
+        try:
+            results, nodes = _one_path(request, layout, recorder)
+            if found and _forms(results) != _forms(found):
+                raise Refusal("the results differ in form between the arms of a branch")
+            found = found or results
+        except Exception as error:
+            is_final = isinstance(error, Refusal) and layout.is_batched
+            if is_final or not (recorder.decisions and explores):
+                raise
+            failure, nodes = error, None
+        ways.append(Way((*recorder.decisions,), nodes))
+        taken = [each.is_taken for each in recorder.decisions]
+        waiting += ([*taken[:n], False] for n in range(len(choices), len(taken)) if explores)
+        if len(ways) + len(waiting) > MOST_PATHS:
+            raise Refusal(BRANCHES)
+    if found is None:
+        raise failure
+    if len(ways) > 1 and request.lengths is not None:
+        raise Refusal("with lengths, a branch on a value cannot be compiled; use torch.where")
+    return found, tuple(ways)
+
+
+def _forms(results: Any) -> dict[Path, Any]:
+    return {path: (x.shape, x.dtype) for path, x in leaves(results).items()}
+
+
+def _one_path(
+    request: Request, layout: RowAxes, recorder: Recorder
+) -> tuple[tuple[Any, Any], tuple[Node, ...]]:
+    """The nests of results, and the nodes of their parts."""
+    state = _stand_ins(recorder, request.state, layout.states, layout.state_axes)
+    x = _stand_ins(recorder, request.xs, layout.inputs, layout.input_axes)
+    olds = {path: recorder.value(each) for path, each in leaves(state).items()}
+    new_state, y = checked_pair(_run(request.step, recorder, state, x))
+    if (new := leaves(new_state)).keys() != olds.keys():
+        raise Unsettled("the state changes its structure; return it as it came in")
+    with G.for_any_rows():
+        nexts = {path: _next_state(recorder, path, new[path], old) for path, old in olds.items()}
+        y = mapped(lambda path, each: _output(recorder, path, each, layout), y)
+    values = *nexts.values(), *leaves(y).values()
+    return (filled(new_state, nexts), y), tuple([part.node for x in values for part in x.parts])
 
 
 def _stand_ins(
-    recorder: Recorder, tree: Any, nodes: tuple[Node, ...], axes: tuple[Axis, ...]
+    recorder: Recorder, tree: Any, nodes: Sequence[Sequence[Node]], axes: Sequence[Axis]
 ) -> Any:
-    values = map(Traced, nodes, axes, itertools.repeat(recorder.batch))
+    values = (
+        joined([Traced(node, axis, recorder.batch) for node in parts])
+        for parts, axis in zip(nodes, axes, strict=True)
+    )
     return mapped(lambda *_: stand_in(recorder, Holder(next(values), None, True)), tree)
 
 
 def _run(step: Step, recorder: Recorder, state: Any, x: Any) -> object:
+    """The data may never take this path, so it must leave the modules as they were."""
+    snapshot = Snapshot()
     try:
-        with recorder:
+        with observed(snapshot, recorder.refuse), recorder, functions_as_calls():
             returned = step(state, x)
     except Exception:
         if recorder.refusal is None:
             raise
+    finally:
+        if has_traces := bool(recorder.decisions) and any(snapshot.changes()):
+            snapshot.restore()
     if recorder.refusal:
         raise recorder.refusal
+    if has_traces:
+        raise Refusal("the step changes a module on one of its paths; put that in the state")
     return returned
 
 
 def _result(recorder: Recorder, name: str, path: Path, tensor: object) -> Traced:
     if not isinstance(tensor, Tensor):
         raise Refusal(f"{spelled(name, path)} is a {type(tensor).__name__}; return a tensor")
-    if tensor.dtype not in (torch.bool, TYPES[real := recorder.batch.real]):
-        raise Refusal(f"{spelled(name, path)} is of type {tensor.dtype}; return {real}")
-    return recorder.value(tensor)
+    x = stored_as(recorder.value(tensor), numpy_type(tensor.dtype))
+    if TYPES[x.dtype] is not tensor.dtype:
+        raise Refusal(f"{spelled(name, path)} is of type {tensor.dtype}; return {x.dtype}")
+    if recorder.with_own_gradients and x.key in recorder.with_own_gradients:
+        raise Refusal("the step turns gradients on; do that around the scan")
+    return x
 
 
-def _next_state(
-    recorder: Recorder, path: Path, tensor: object, old: Tensor, node: Node, axis: Axis
-) -> Traced:
+def _next_state(recorder: Recorder, path: Path, tensor: Any, old: Traced) -> Traced:
     x = _result(recorder, "state", path, tensor)
-    if (x.node.shape, x.node.dtype, x.axis) == (node.shape, node.dtype, axis):
+    if (x.shape, x.dtype, x.has_rows) == (old.shape, old.dtype, True):
         return x
-    if (shape := sizes_of(x.node, x.axis, recorder.rows)) != old.shape or x.dtype == G.BOOL:
-        raise Refusal(
-            f"{spelled('state', path)} changes from {old.dtype}{list(old.shape)} to "
-            f"{x.dtype}{list(shape)}; start from a state of the form that the step returns"
+    shape = sizes_of(old.parts[0].node, old.axis, recorder.rows)
+    if (tensor.shape, x.dtype) != (shape, old.dtype):
+        raise Unsettled(
+            f"{spelled('state', path)} changes from {old.dtype}{list(shape)} to "
+            f"{x.dtype}{list(tensor.shape)}; start from a state of the form that the step returns"
         )
     if x.axis is None:
-        x = _in_all_rows(x) if axis is None else over_rows(x, axis)
-    if x.axis != axis:
+        x = _in_all_rows(x) if old.axis is None else over_rows(x, old.axis)
+    if x.axis != old.axis:
         raise Refusal(f"{spelled('state', path)} comes back with its rows on another axis")
     return x
 
@@ -168,6 +235,7 @@ def _output(recorder: Recorder, path: Path, tensor: object, layout: RowAxes) -> 
     return over_rows(x, 0) if is_of_rows else _in_all_rows(x)
 
 
+@partwise(0)
 def _in_all_rows(x: Traced) -> Traced:
     return x if x.has_rows else x.on(G.broadcast(x.node, (G.ROWS, *x.shape)))
 
@@ -176,22 +244,29 @@ def _in_all_rows(x: Traced) -> Traced:
 def _cell(
     inputs: tuple[Node, ...],
     states: tuple[Node, ...],
-    finals: tuple[Node, ...],
-    outputs: tuple[Node, ...],
+    ways: tuple[Way, ...],
+    real: np.dtype[Any],
     reverse: bool,
     with_lengths: bool,
-) -> tuple[TracedCell, list[tuple[int, Axis]]]:
-    """With the sources of its rows and weights."""
-    if any(0 in y.shape for y in outputs):
-        raise Refusal("an output without elements cannot be compiled")
-    real = next(x.dtype for x in (*states, *inputs) if x.dtype.kind == "f")
-    outputs = tuple(G.cast(y, real) for y in outputs)
-    results, given = (*finals, *outputs), (*inputs, *states)
+) -> tuple[TracedCell, list[tuple[Source, torch.dtype]], tuple[TracedCell | None, ...]]:
+    """With the sources of its rows and weights, and the cells of its paths."""
+    results = merged(ways, real) if len(ways) > 1 else ways[0].results or ()
+    if any(0 in y.shape for y in results):
+        raise Refusal("an output without elements cannot be compiled; leave it out")
+    given = *inputs, *states
     others = [x for x in in_order(results) if x.op == "parameter" and x not in given]
     rows, weights = (
         tuple(x for x in others if (G.ROWS in x.shape) == has) for has in (True, False)
     )
-    step = G.Step(inputs, states, rows, weights, finals, outputs)
-    check_size(step)
-    cell = TracedCell(step, tuple(f"y{i}" for i in range(len(outputs))), reverse, with_lengths)
-    return cell, [source_of(name_of(x)) for x in (*rows, *weights)]
+
+    def cell_of(results: Sequence[Node]) -> TracedCell:
+        """Flags leave as floats, which the engine for recurrences takes."""
+        nexts, outputs = grouped(results, [len(states)])
+        outputs = tuple(G.cast(y, real) if y.dtype == G.BOOL else y for y in outputs)
+        step = G.Step(inputs, states, rows, weights, nexts, outputs)
+        return TracedCell(step, tuple(f"y{i}" for i in range(len(outputs))), reverse, with_lengths)
+
+    check_size((cell := cell_of(results)).step)
+    sources = [(Source.of(name_of(x)), TYPES[x.dtype]) for x in (*rows, *weights)]
+    paths = (None if way.results is None else cell_of(way.results) for way in ways)
+    return cell, sources, (*paths,) if len(ways) > 1 else ()

@@ -1,29 +1,30 @@
 """The first call of a new step is the plain loop, watched.
 
 No search can find all that a step may keep, so this looks at what it does. A step is pure if it
-makes the same calls each time, keeps none of its values and draws no random numbers. Its cell then
-comes from the tape of the first step. If it is not, the loop simply goes on, and nothing is lost.
+makes the same calls whenever it takes the same path, keeps none of its values, and draws only from
+PyTorch. Its cell then comes from the tape of the first step. If it is not, the loop simply goes on,
+and nothing is lost.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pydnn.frontends.tracing.generators import GLOBAL_GENERATORS, Draws
-from pydnn.frontends.tracing.refusal import Refusal, current_place, located, place_of_function
-from pydnn.torch.context import has_memory
+from pydnn.frontends.tracing.refusal import Refusal, located, place_of_function
+from pydnn.torch.scanning.checked_tape import CheckedTape
 from pydnn.torch.scanning.history import code_of
 from pydnn.torch.scanning.layout import layouts_of
 from pydnn.torch.scanning.loop import PlainLoop, Request
-from pydnn.torch.scanning.modules import Snapshot, observed
-from pydnn.torch.scanning.recorder import Recorder, check_modes
-from pydnn.torch.scanning.surroundings import DRAW, Temporaries
-from pydnn.torch.scanning.tape import Step, Tape, TapeSlot, with_tensors
-from pydnn.torch.scanning.tracing import Mask, Trace, trace
-from pydnn.torch.scanning.trees import leaves
+from pydnn.torch.scanning.modules import Attribute, Snapshot, observed
+from pydnn.torch.scanning.overriding import apply
+from pydnn.torch.scanning.recorder import Recorder
+from pydnn.torch.scanning.surroundings import DRAW
+from pydnn.torch.scanning.tape import Tape, survivors, with_tensors
+from pydnn.torch.scanning.tracing import Trace, trace
+from pydnn.torch.scanning.trees import leaves, mapped
 
 KEEPS = (
     "the step keeps one of its values in a variable, a list or an attribute; "
@@ -42,19 +43,52 @@ class Impurity(Refusal):
 class Watch:
     def __init__(self, request: Request, snapshot: Snapshot) -> None:
         self.loop, self._request, self._snapshot = PlainLoop(request), request, snapshot
-        self.masks: list[Mask] = []
-        """One for each dropout. A call that is only traced would draw just the same."""
+        self._draws = Draws(GLOBAL_GENERATORS)
+        self._first = self._next_tape()
+        self._tapes = {self._first.choices: self._first}
+        """The first of each path."""
+
+    @property
+    def branches(self) -> bool:
+        return bool(self._first.choices)
+
+    def stored(self) -> list[Attribute]:
+        """Where the first step has put its values in modules, if it has kept no others."""
+        tape, found = self._first, dict[Attribute, set[int]]()
+        for attribute, _ in self._snapshot.changes():
+            held = leaves(attribute.holder.get(attribute.name)).values()
+            if kept := tape.kept.keys() & map(id, held):
+                found[attribute] = kept
+        if tape.kept.keys() != set[int]().union(*found.values()):
+            return []
+        for each in found:
+            each.holder[each.name] = mapped(lambda _, x: tape.behind(x), each.holder[each.name])
+        return [*found]
+
+    def changes_form(self) -> bool:
+        """Whether the first step has returned its state in another form."""
+        before, after = (
+            {
+                path: (x.shape, x.dtype) if isinstance(x, Tensor) else None
+                for path, x in each.items()
+            }
+            for each in map(leaves, (self._request.state, self._first.results[0]))
+        )
+        return before != after
+
+    def first_step_alone(self) -> tuple[Any, Any]:
+        self.loop.begin(self._first)
+        return self.loop.so_far()
 
     def first_step(self) -> Trace:
-        draws = Draws(GLOBAL_GENERATORS)
-        self._first = first = self._next_tape()
+        """Of a step that branches, this shows one path."""
         try:
-            self._check(first, draws)
-            traced = self._traced()
+            self._check(self._first, self._draws)
+            traced = self._traced(is_replay=True)
         except Refusal:
-            self.loop.begin(first)
+            self.loop.begin(self._first)
             raise
-        self.loop.begin(first, traced.rows)
+        self.loop.begin(self._first, traced.rows)
         return traced
 
     def further_steps(self, count: int, generators: Sequence[Any]) -> None:
@@ -62,31 +96,37 @@ class Watch:
         draws = Draws([*GLOBAL_GENERATORS, *generators])
         for _ in range(min(count, len(self.loop.times))):
             self.loop.advance(*(tape := self._next_tape()).results)
-            if tape.refusal or tape.kept or not tape.repeats(self._first):
+            first = self._tapes.setdefault(tape.choices, tape)
+            is_astray = tape is first and not all(map(tape.forks_from, self._tapes.values()))
+            if tape.refusal or tape.kept or is_astray or not tape.repeats(first):
                 self._check(tape, draws)
-                raise Impurity(_CHANGES, tape.departure(self._first) or self._start)
+                raise Impurity(_CHANGES, tape.departure(first) or self._start)
         if draws.have_happened():
             raise Refusal(DRAW, self._start)
+
+    def all_paths(self) -> Trace:
+        """No tape shows a path that the data has not taken, so this runs the step itself."""
+        return self._traced(is_replay=False)
 
     @property
     def _start(self) -> str:
         return place_of_function(self._request.step)
 
-    def _next_tape(self) -> "_CheckedTape":
-        tape = _CheckedTape(self.masks, self.loop.times[0], self._request.steps)
+    def _next_tape(self) -> CheckedTape:
+        tape = CheckedTape(self._request.noise, self.loop.times[0])
         with observed(self._snapshot, tape.note):
             tape.record(self._request.step, *self.loop.arguments())
         return tape
 
-    def _check(self, tape: "_CheckedTape", draws: Draws) -> None:
+    def _check(self, tape: CheckedTape, draws: Draws) -> None:
         if draws.have_happened():
             raise Refusal(DRAW, self._start)
         if tape.refusal:
             raise tape.refusal
         if tape.kept:
-            raise Refusal(KEEPS, tape.origin(tape.kept[0]) or self._start)
+            raise Refusal(KEEPS, tape.origin(next(iter(tape.kept.values()))) or self._start)
 
-    def _traced(self) -> Trace:
+    def _traced(self, is_replay: bool) -> Trace:
         """By the first layout that works. Of the refusals, the latest in the step counts."""
         request, refusals = self._request, dict[int, Refusal]()
         try:
@@ -95,12 +135,20 @@ class Watch:
             raise Refusal(refusal.cause, self._start) from None
         for layout in layouts:
             replay, recorder = _Replay(self._first), Recorder(layout, code_of(request.step))
+            given = request._replace(step=replay) if is_replay else request
             try:
-                return trace(request._replace(step=replay), layout, recorder)
+                traced = trace(given, layout, recorder, explores=not is_replay)
             except Exception as error:
-                places = [*self._first.places, None]
-                place = places[replay.position] or self._start
-                refusals.setdefault(replay.position, Refusal(located(error, replay).cause, place))
+                refusal = located(error, request.step)
+                if is_replay:
+                    place = [*self._first.places, None][replay.position]
+                    is_inside = place and self._first.calls[replay.position].function is apply
+                    refusal = refusal if is_inside else Refusal(refusal.cause, place or self._start)
+                refusals[replay.position] = Refusal(refusal.cause, refusal.place)
+            else:
+                if survivors(recorder.stand_ins):
+                    raise Refusal(KEEPS, self._start)
+                return traced
         raise refusals[max(refusals)]
 
 
@@ -121,102 +169,3 @@ class _Replay:
                     call(tensors)
             self.position += 1
         return with_tensors(tape.returned, tensors)
-
-
-class _CheckedTape(Tape):
-    """It also notes the user's lines, and the first cause for refusal that a replay cannot show."""
-
-    def __init__(self, masks: list[Mask], time: int, steps: int) -> None:
-        super().__init__()
-        self.refusal: Refusal | None = None
-        self.places: list[str | None] = []
-        self._masks, self._time, self._steps, self._dropouts = masks, time, steps, 0
-        self._temporaries, self._copies = Temporaries(), dict[TapeSlot, Tensor]()
-
-    def record(self, step: Step, state: Any, x: Any) -> None:
-        super().record(step, state, x)
-        self._keys = [call.key for call in self.calls]
-
-    def note(self, refusal: Refusal) -> None:
-        self.refusal = self.refusal or Refusal(refusal.cause, current_place())
-
-    def met(self, slot: TapeSlot) -> None:
-        super().met(slot)
-        tensor = self.tensors[slot.index]
-        if _is_dense(tensor) and not tensor.untyped_storage().resizable():
-            self._copies[slot] = tensor.detach().clone()  # NumPy may write it unseen
-
-    def compute(self, function: Any, args: Any, options: Any, is_varying: bool) -> Any:
-        try:
-            if is_varying:
-                self._temporaries.read += leaves((args, options)).values()
-            if is_varying or (self.is_in_function and self._is_of_varying(args)):
-                check_modes(self._has_gradients)
-            elif not self.refusal:
-                self._temporaries.check(function, args, options)
-        except Refusal as refusal:
-            self.note(refusal)
-        if is_varying and function in (F.dropout, torch.dropout) and not self.refusal:
-            result = self._dropout(*args, **options)
-        else:
-            state = None if is_varying or self.refusal else torch.get_rng_state()
-            result = function(*args, **options)
-            if state is not None and not torch.equal(state, torch.get_rng_state()):
-                self.note(Refusal(DRAW))
-            if not is_varying:
-                self._temporaries.note(result, args, options)
-        self.places.append(current_place())
-        return result
-
-    def repeats(self, first: "_CheckedTape") -> bool:
-        if (self._keys, repr(self.returned)) != (first._keys, repr(first.returned)):
-            return False
-        return all(map(_is_same, first._closed_over_values(), self._closed_over_values()))
-
-    def departure(self, first: "_CheckedTape") -> str | None:
-        """The place of the first call that differs."""
-        calls = zip(self._keys, first._keys, self.places, strict=False)
-        return next((place for key, other, place in calls if key != other), None)
-
-    def origin(self, slot: TapeSlot) -> str | None:
-        made = zip(self.calls, self.places, strict=True)
-        return next((place for call, place in made if slot in call.results), None)
-
-    def _is_of_varying(self, args: Any) -> bool:
-        return bool(args) and self._slots.get(id(args[0])) in self._aliases
-
-    def _closed_over_values(self) -> list[tuple[Tensor, Tensor]]:
-        tensors = ((slot, self.tensors[slot.index]) for slot in self.closed_over)
-        return [(tensor, self._copies.get(slot, tensor)) for slot, tensor in tensors]
-
-    def _dropout(
-        self,
-        input: Tensor,
-        p: float = 0.5,
-        training: bool = True,
-        inplace: bool = False,
-        train: bool = True,
-    ) -> Any:
-        if not (training and train and 0 < p <= 1 and input.is_floating_point() and input.is_cpu):
-            return F.dropout(input, p, training and train, inplace)
-        if self._dropouts == len(self._masks):
-            self._masks.append(Mask.drawn((self._steps, *input.shape), input.dtype, p))
-        (factors, probability), self._dropouts = self._masks[self._dropouts], self._dropouts + 1
-        if (factors.shape[1:], probability) != (input.shape, p):  # the step has changed
-            return F.dropout(input, p, True, inplace)
-        return input.mul_(factors[self._time]) if inplace else input * factors[self._time]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return has_memory(tensor) and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _is_same(first: tuple[Tensor, Tensor], later: tuple[Tensor, Tensor]) -> bool:
-    """For closed-over tensors, each with the value that it had when a step used it."""
-    (a, a_then), (b, b_then) = first, later
-    if a_then is b_then:
-        return True
-    if a is not b and (a.requires_grad or b.requires_grad):
-        return False
-    is_alike = _is_dense(b) and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
-    return is_alike and torch.allclose(a_then, b_then, 0, 0, equal_nan=True)

@@ -32,11 +32,11 @@ SIMPLE: dict[str, Callable[..., Node]] = {
     "Log1p": G.log1p,
     "Sin": G.sin,
     "Cos": G.cos,
-    "Tan": lambda x: G.sin(x) / G.cos(x),
+    "Tan": G.tan,
     "Atan": G.atan,
     "Erf": G.erf,
     "Floor": G.floor,
-    "Ceil": lambda x: -G.floor(-x),
+    "Ceil": G.ceil,
     "Round": G.rint,
     "Min": lambda *parts: functools.reduce(G.minimum, parts),
     "Max": lambda *parts: functools.reduce(G.maximum, parts),
@@ -85,10 +85,7 @@ def divide(a: Node, b: Node, *, op: Operation) -> Node:
 
 @operator("Mod")
 def modulo(a: Node, b: Node, *, op: Operation, fmod: int) -> Node:
-    rest = G.remainder(a, _divisor(b, op))
-    if fmod:
-        return rest
-    return G.where(~rest.equals(0) & G.xor(rest < 0, b < 0), rest + b, rest)
+    return (G.remainder if fmod else G.modulo)(a, _divisor(b, op))
 
 
 @operator("Pow")

@@ -1,0 +1,50 @@
+"""Calls that PyTorch does not show to a function mode, made visible to it."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import handle_torch_function, has_torch_function
+
+_BASE: Any = torch.autograd.Function.__base__
+_lock, _users = threading.Lock(), list[object]()
+
+
+def overridable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A mode takes it for one of PyTorch's own functions."""
+
+    @functools.wraps(function)
+    def dispatched(*args: Any) -> Any:
+        if has_torch_function(args):
+            return handle_torch_function(dispatched, args, *args)
+        return function(*args)
+
+    return dispatched
+
+
+@overridable
+def apply(function: Any, *args: Any) -> Any:
+    """What an `autograd.Function` does when it is applied."""
+    return super(_BASE, function).apply(*args)
+
+
+@contextlib.contextmanager
+def functions_as_calls() -> Iterator[None]:
+    """Each `autograd.Function` goes through `apply`, which changes nothing for other threads.
+
+    Programs keep `Spike.apply` in variables, so this steps in where that calls its base class.
+    """
+    with _lock:
+        _users.append(None)
+        if len(_users) == 1:
+            _BASE.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users.pop()
+            if not _users:
+                del _BASE.apply
