@@ -54,8 +54,8 @@ def gradients_through_time(
 def worth_saving(
     forward: Sequence[Node], states: Sequence[Node], backward: Sequence[Node]
 ) -> list[Node]:
-    """Elementwise work is done again. The rest is saved, as far down its chain of sole users as
-    the backward pass allows: a gate rather than the two products that make it.
+    """Elementwise work and counting are done again. The rest is saved, as far down its chain of
+    sole users as the backward pass allows: a gate rather than the two products that make it.
 
     `forward` has the nodes that may differ from step to step, in order.
     """
@@ -63,7 +63,7 @@ def worth_saving(
     read = is_forward.intersection(in_order(backward, is_forward))
     saved = set(states)
     for x in forward:
-        if x.kind in ("product", "reduce"):
+        if x.kind in ("product", "reduce") and x.dtype.kind == "f":
             while x not in read and [user.kind for user in users[x]] == ["elementwise"]:
                 if (user := users[x][0]).dtype.kind != "f":
                     break

@@ -4,6 +4,7 @@ If one is missing, no call counts as eager. The modules then run their parents' 
 `scan` the plain loop.
 """
 
+import inspect
 import pkgutil
 import warnings
 from collections.abc import Callable
@@ -25,6 +26,7 @@ NAMES = (
     "torch._C:_is_any_autocast_enabled",
     "torch._C:_is_torch_function_mode_enabled",
     "torch._C:_len_torch_dispatch_stack",
+    "torch._C:_set_tracing_state",
     "torch._C:_will_engine_execute_node",
     "torch._compile:_disable_dynamo",
     "torch._jit_internal:_overload_method",
@@ -62,3 +64,9 @@ overload_method: Callable[[_Method], _Method] = _find(
 set_frame_hook = _find("torch._C:_dynamo.eval_frame.set_eval_frame", lambda hook: None)
 # Unlike the public one, it imports nothing yet.
 uncompiled = _find("torch._compile:_disable_dynamo", torch.compiler.disable)
+
+
+def scan_operator() -> Any:
+    """PyTorch's own, if it takes a function, the states, the sequences and other operands."""
+    found = _find("torch._higher_order_ops.scan:scan_op")
+    return found if found and len(inspect.signature(found.__call__).parameters) == 4 else None

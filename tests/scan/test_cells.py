@@ -23,6 +23,6 @@ def test_both_passes(name, options, monkeypatch):
     for way in Partition(shards=threads), Partition(parts=threads):
         asked = []
         monkeypatch.setattr(program, "best_partition", lambda *_, w=way, a=asked: a.append(w) or w)
-        monkeypatch.setattr(jit, "_lowered", jit._Lowered)  # plans of its own
+        monkeypatch.setattr(jit, "_lowered", jit._OnTheEngine)  # plans of its own
         assert_close(both_passes(desc, arguments, seeds, "jit"), want)
         assert asked

@@ -154,11 +154,9 @@ def test_the_reference_follows_any_forward_pass():
         scan_bwd_pd(scan_fwd_pd(DESC, "forward_training", impl="ref"), impl="jit")
 
 
-def test_f64_runs_on_the_reference():
+def test_f64_runs_on_generated_code():
     desc = normed_desc(dtype="f64")
-    assert scan_fwd_pd(desc).impl_name == "ref" and check_scan(desc)
-    with pytest.raises(Unimplemented):
-        scan_fwd_pd(desc, impl="jit")
+    assert scan_fwd_pd(desc).impl_name.startswith("jit") and check_scan(desc)
 
 
 def test_a_copy_is_the_same_cell():

@@ -13,6 +13,7 @@ from pydnn.graph.graph import base_of, in_order
 from pydnn.graph.node import name_of
 from pydnn.lower.scans import Recurrence, differentiated, schedule
 from pydnn.lower.scans.algebra import regrouped, with_copies, with_scalars_inline
+from pydnn.lower.scans.domain import takes
 from pydnn.lower.scans.equations import has_rows
 from pydnn.lower.scans.pieces import in_pieces
 from pydnn.lower.scans.reciprocals import with_reciprocals
@@ -72,7 +73,10 @@ def check_schedules(desc):
     assert_right(desc, machine)
 
 
-@pytest.mark.parametrize("name", NAMES)
+ON_THE_ENGINE = [name for name in NAMES if takes(zoo_desc(name).cell.step)]
+
+
+@pytest.mark.parametrize("name", ON_THE_ENGINE)
 def test_each_rewrite_keeps_the_results(name):
     recurrence = forward_of(desc := zoo_desc(name, T=2, MB=2))
     for rewrite in PASSES:
@@ -81,7 +85,7 @@ def test_each_rewrite_keeps_the_results(name):
         assert_right(desc, machine, False)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ON_THE_ENGINE)
 def test_schedules_of_both_passes(name):
     check_schedules(zoo_desc(name, T=2, MB=2))
 

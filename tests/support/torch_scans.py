@@ -24,11 +24,13 @@ def compiled(*args, **options):
         return pydnn.torch.scan(*args, **options)
 
 
-def with_gradients(results, wanted):
+def with_gradients(results, wanted, keeps_graph=False):
     tensors = [x for x in tree_leaves(results) if x is not None]
     generator = torch.Generator().manual_seed(0)
     loss = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in tensors)
-    return tensors, torch.autograd.grad(loss, wanted, allow_unused=True, materialize_grads=True)
+    return tensors, torch.autograd.grad(
+        loss, wanted, None, keeps_graph, allow_unused=True, materialize_grads=True
+    )
 
 
 def assert_as_loop(step, state, xs, closed=(), scan=compiled, **options):
@@ -41,5 +43,5 @@ def assert_as_loop(step, state, xs, closed=(), scan=compiled, **options):
 
 
 def drawn(*shape, dtype=torch.float64):
-    """By default f64, which runs the traced graph in NumPy and compiles nothing."""
+    """By default f64, which shows any difference from the loop."""
     return torch.randn(shape, dtype=dtype, requires_grad=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pydnn import InvalidArguments
-from pydnn.frontends.tracing import values
+from pydnn.frontends.tracing import ufuncs
 from pydnn.testing import check_scan
 from pydnn.testing.scan_oracle import ScanOracle
 from tests.support.scans import both_passes, desc_of, normed_desc
@@ -15,7 +15,7 @@ def simple(step, dtype="f64", **sizes):
 
 
 def test_it_checks_the_tracer(monkeypatch):
-    monkeypatch.setitem(values.OF_REALS, "sinh", values.OF_REALS["sin"])
+    monkeypatch.setitem(ufuncs.OF_REALS, "sinh", ufuncs.OF_REALS["sin"])
     report = check_scan(simple(lambda x, h, W: {"h": h @ W + np.sinh(x / 10)}))
     assert {"dst_h", "dst_h (inference)", "diff_x"} <= {row.tensor for row in report.failures}
 

@@ -163,9 +163,9 @@ def test_what_has_been_seen_is_not_worked_out_again(monkeypatch):
 
     for rate in (0.1, 0.2):  # noqa: B007
         compiled(step, drawn(N, H), drawn(T, N, H))
-    cells, real = tracing._cell.cache_info().misses, recorder.Recorder._worked_out
+    cells, real = tracing._cell.cache_info().misses, recorder.worked_out
     calls = []
-    monkeypatch.setattr(recorder.Recorder, "_worked_out", lambda *a: calls.append(a[1]) or real(*a))
+    monkeypatch.setattr(recorder, "worked_out", lambda *a: calls.append(a[0]) or real(*a))
     for rate, steps, rows in [(0.3, T, N), (0.4, T + 1, N), (0.5, T, 11)]:  # noqa: B007
         assert_as_loop(step, drawn(rows, H), drawn(steps, rows, H))
     assert (tracing._cell.cache_info().misses, calls) == (cells, [torch.Tensor.view])

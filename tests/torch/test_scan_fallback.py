@@ -20,23 +20,23 @@ import pydnn.torch
 from pydnn import InvalidArguments
 from tests.support.torch_scans import assert_as_loop, compiled, drawn, loop
 
-T, N, H = 3, 4, 4
+T, N, H = 5, 4, 4
 W = torch.eye(H, dtype=torch.float64)
 
 
-class Reversal(torch.autograd.Function):
+class Regulariser(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return x
 
     @staticmethod
     def backward(ctx, g):
-        return -g
+        return g + 1
 
 
 def swallowing(h):
     try:
-        return h.cumsum(1)
+        return h.sort(1).values
     except Exception:
         return h
 
@@ -61,21 +61,18 @@ def warned(cause, place):
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        (lambda h, x: (h + x if h.sum(1)[0] > 0 else h, h), "mix the rows"),
-        (lambda h, x: (h - x.mean(0), h), "mix the rows"),
-        (lambda h, x: (h @ x.T, h), "mix the rows"),
-        (lambda h, x: (W @ h + x, h), "mix the rows"),
-        (lambda h, x: (h + x + x.T, h), "mix the rows"),
-        (lambda h, x: (h + x.reshape(-1).view(N, H), h), "mix the rows"),
-        (lambda h, x: (h + x.cumsum(1), h), "cumsum cannot be compiled"),
-        (lambda h, x: (h + x[:, torch.arange(H)], h), "an index may hold only"),
+        (lambda h, x: (h + x.sort(1).values, h), "sort cannot be compiled"),
+        (lambda h, x: (h + torch.fft.fft(x).real, h), "fft.fft cannot be compiled"),
+        (lambda h, x: (h + ((x > 0).int() << 1), h), "<< cannot be compiled"),
+        (lambda h, x: (h + x[x > 0].sum(), h), "a mask as an index"),
+        (lambda h, x: (h + (x * 1j).tanh().imag, h), "complex numbers"),
+        (lambda h, x: (h + x.diag_embed(dim1=0, dim2=1).sum(0), h), "diag_embed with dim1=, dim2="),
+        (lambda h, x: (h + F.one_hot(x.argmax(1)).sum(), h), "num_classes="),
         (lambda h, x: (h + x.to(torch.half), h), "float16"),
-        (lambda h, x: (h + x.float(), h), "keep all floats float64"),
         (lambda h, x: (h * x.tolist()[0][0], h), "Python number"),
-        (lambda h, x: (h + Reversal.apply(x), h), "autograd.Function"),
-        (lambda h, x: (h + x, (h > 0).sum(1)), "torch.int64"),
-        (lambda h, x: ((h + x).sum(1, keepdim=True), x), "state changes"),
-        (lambda h, x: (torch.zeros(N, H, dtype=h.dtype).add_(h) + x, h), "writes into a tensor"),
+        (lambda h, x: (h + Regulariser.apply(x), h), "a gradient out of zeros"),
+        (lambda h, x: (torch.cat([h, x], 1)[:, 1:], x), "state changes"),
+        (lambda h, x: (W.clone()[:].add_(h) + x, h), "writes into a tensor"),
     ],
 )
 def test_it_warns_once_with_the_cause_and_its_line(step, cause):
@@ -84,15 +81,8 @@ def test_it_warns_once_with_the_cause_and_its_line(step, cause):
     assert_as_loop(step, h, xs)
 
 
-def test_a_branch_on_a_value():
-    def step(h, x):
-        return (h + x if h[0] > 0 else h - x), h
-
-    assert_as_loop(step, drawn(H), drawn(T, H), scan=warned("torch.where", line_of(step, 1)))
-
-
 def test_a_step_that_catches_the_refusal():
-    scan = warned("cumsum", line_of(swallowing, 2))
+    scan = warned("sort", line_of(swallowing, 2))
     assert_as_loop(lambda h, x: (swallowing(h) + x, h), drawn(N, H), drawn(T, N, H), scan=scan)
 
 
@@ -101,7 +91,7 @@ def test_one_row_is_not_squeezed_away_in_silence():
         return h + x, h.sum(1, keepdim=True).squeeze()
 
     assert_as_loop(step, drawn(N, H), drawn(T, N, H))
-    assert_as_loop(step, drawn(1, H), drawn(T, 1, H), scan=warned("squeeze", line_of(step, 1)))
+    assert_as_loop(step, drawn(1, H), drawn(T, 1, H))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +112,7 @@ def test_a_write_into_a_closed_over_tensor_happens_once_a_step(write):
         return h + count, None
 
     h, _ = warned("", line_of(write))(step, torch.zeros(N, H), torch.zeros(T, N, H))
-    assert (count.item(), h[0, 0].item()) == (3, 6)
+    assert (count.item(), h[0, 0].item()) == (5, 15)
 
 
 def test_hooks_run_once_a_step():
@@ -151,9 +141,8 @@ RNG = np.random.default_rng()
         lambda h, x: (h + RNG.random(), h),
         lambda h, x: (h + x if random.random() < 2 else h, h),
         lambda h, x: (h + x if RNG.random() < 2 else h, h),
-        lambda h, x: (h + torch.randn(H), h),
-        lambda h, x: (h + torch.randn_like(h), h),
-        lambda h, x: (h * F.dropout(torch.ones(N, H)), h),
+        lambda h, x: (h + torch.poisson(torch.ones(H)), h),
+        lambda h, x: (h + torch.poisson(x), h),
     ],
 )
 def test_draws_are_those_of_the_loop(step):
@@ -179,10 +168,10 @@ def test_a_wrong_step_gets_the_error_of_the_loop():
         ({"step": lambda h, x: h}, r"step: expected it to return \(state, outputs\)"),
         ({"xs": ()}, "xs: expected at least one tensor"),
         ({"xs": (torch.ones(T, N), np.ones(T))}, r"xs\[1\]: expected a tensor"),
-        ({"xs": {"a": torch.ones(T, N), "b": torch.ones(9, N)}}, r"xs\['b'\]: expected 3 steps"),
+        ({"xs": {"a": torch.ones(T, N), "b": torch.ones(9, N)}}, r"xs\['b'\]: expected 5 steps"),
         ({"reverse": "yes"}, "reverse: expected True or False"),
         ({"lengths": [1, 2]}, r"lengths: expected shape \(4,\)"),
-        ({"lengths": [1, 2, 3, 4]}, "lengths: expected values from 0 to 3, got 4"),
+        ({"lengths": [1, 2, 3, 6]}, "lengths: expected values from 0 to 5, got 6"),
         ({"lengths": [1.0] * N}, "lengths: expected integers"),
         ({"lengths": "long"}, "lengths: expected integers"),
     ],

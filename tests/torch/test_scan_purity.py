@@ -100,9 +100,6 @@ def by_a_counted_index():
 
 
 IMPURE = {
-    "deep": lambda: nested(Neuron()),
-    "buffer": lambda: nested(Neuron(is_buffer=True)),
-    "spiking": lambda: nested(Neuron(Spike.apply)),
     "deque": delayed,
     "class": counted_in_a_class,
     "numbers": lambda: cycled([1.0, 1.0, 1.0, -1.0]),
@@ -120,6 +117,19 @@ def test_an_impure_step_runs_as_the_loop_call_after_call(name):
         got = [scan(ours, h, xs) for _ in range(3)]
     want = [loop(theirs, h, xs) for _ in range(3)]
     assert_close(with_gradients(got, [h, xs]), with_gradients(want, [h, xs]))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("options", [{}, {"is_buffer": True}, {"fire": Spike.apply}])
+def test_what_a_module_stores_is_carried(options, reverse):
+    ours, theirs, h, xs = Neuron(**options), Neuron(**options), drawn(N, H), drawn(T, N, H)
+    results = []
+    for how, neuron in (compiled, ours), (loop, theirs):
+        step = nested(neuron)
+        calls = [(how(step, h, xs, reverse=reverse), neuron.v) for _ in range(3)]
+        results.append(with_gradients(calls, [h, xs]))
+    assert_close(*results)
+    assert type(ours.v) is torch.Tensor
 
 
 def test_equal_parameters_are_told_apart():
@@ -200,8 +210,8 @@ def test_a_much_longer_call_is_watched_again():
 
 
 def test_a_pure_step_is_watched_once(monkeypatch):
-    tapes, record = [], watching._CheckedTape.record
-    monkeypatch.setattr(watching._CheckedTape, "record", lambda *a: tapes.append(0) or record(*a))
+    tapes, record = [], watching.CheckedTape.record
+    monkeypatch.setattr(watching.CheckedTape, "record", lambda *a: tapes.append(0) or record(*a))
     cell = nn.GRUCell(H, H).double()
     for _ in range(3):
         context = drawn(N, H)

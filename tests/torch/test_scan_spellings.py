@@ -53,6 +53,23 @@ F.layer_norm(h, (H,), b, b) + F.layer_norm(x, x.shape[-1:]) + F.rms_norm(h, (H,)
 F.rms_norm(x, (H,)) + F.group_norm(h, 2, b, b) + F.dropout(h, 0.5, training=False) + b.type_as(h)
 (h * 1).mul_(x).add_(b).sigmoid_() + F.relu(h + x, inplace=True) + (h + 0).clamp_(min=0)
 h > x
+h - x.mean(0) + h / (1 + h.abs().sum()) + (h @ x.T).sum(1, keepdim=True) + x.reshape(-1).flip(0).view(N, H)
+h[torch.arange(N), x.argmax(1)][:, None] + h[range(N), (x > 0).sum(1) - 1, None] + W[h.argmin(1)] + h[:, [3, 0, 0, -1]]
+R[(h[:, 0] > 0).long(), :, (x[:, 0] > 0).long()] + h.view(N, 2, 2)[:, torch.tensor([1, 0]), [0, 0]] + W[:N, :2][torch.arange(N), (h[:, 1] > 0).long()][:, None]
+torch.zeros(N, H).scatter_(1, h.argmax(1, True), 1) * x + torch.zeros(N, H).add_(h).mul_(x) + h.new_zeros(N, H).copy_(x)
+(h * 1).unsqueeze_(0).transpose_(1, 2).squeeze_(0).T + h.type(x.type()) + x.float().tanh().float().round() + (h == None)
+h.prod(1, True) + x.cumprod(-1) + h.nan_to_num() + F.softmin(h, 1) + F.tanhshrink(x) + F.cosine_similarity(h, x)[:, None]
+h.repeat_interleave(2, 1)[:, 2:6] + h.detach().heaviside(x.detach()) + h.sum(1, dtype=torch.float64)[:, None] + (h.T @ x).trace()
+F.mse_loss(h, x, reduction="none") + F.l1_loss(h, x) + F.binary_cross_entropy_with_logits(h, x.sigmoid(), reduction="none")
+F.max_pool2d(h.view(N, 1, 2, 2), 2, 1, 1).flatten(1)[:, 2:6] + F.avg_pool1d(x[:, None], 3, 1, 1)[:, 0]
+F.conv2d(h.view(N, 1, 2, 2), W.view(4, 1, 2, 2), b, padding="same", dilation=2).sum(1) + F.conv_transpose2d(x.view(N, 4, 1, 1), W.view(4, 1, 2, 2))[:, 0]
+F.conv1d(h.view(N, 2, 2), R.view(4, 1, 2), groups=2, padding=1).sum(2) + F.conv1d(x, W[:N, :N, None])
+F.batch_norm(h, b.detach(), b.detach().exp(), b, b) + F.batch_norm(x, None, None, training=True)
+F.scaled_dot_product_attention(h.view(N, 2, 2), x.view(N, 2, 2), R[0], is_causal=True) + F.scaled_dot_product_attention(h.view(N, 2, 2), R[1], R[0], x.view(N, 2, 2) > 0)
+torch.einsum("ni,ij,nj->n", h, W, x) + torch.einsum("ni->n", h) + torch.linalg.solve(W + 3 * torch.eye(H), h.T).sum(0)
+(torch.complex(h, x) @ torch.complex(W, W.T) * torch.polar(b, b) + 1j).sum(1).abs() + (h.to(torch.cdouble) * 2j).mean(1).imag
+torch.distributions.Categorical(logits=h).log_prob(x.argmax(1)) + torch.distributions.Bernoulli(logits=h).log_prob((x > 0).double()).sum(1)
+torch.distributions.Normal(h, b.exp()).log_prob(x) + torch.distributions.kl_divergence(*(torch.distributions.Normal(y, 2) for y in (h, x)))
 """
 
 # Whole numbers meet every kink.

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.frameworks
 
 import torch.nn.functional as F  # noqa: F401  # for the expressions
 
-from pydnn.torch.scanning import layers, recorder, spellings
+from pydnn.torch.scanning import layers, moves, recorder, spellings
 from tests.support.torch_scans import compiled, loop
 
 FINITE = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 6.0, 15.0, -15.0, 1e-3, 0.3, -7.7]
@@ -27,6 +27,39 @@ ANY_TYPE = {
     "mul": "a * b; a * 0; 0.5 * a",
     "div": "a / b; a / 41; a / 0",
     "__rtruediv__": "3 / a",
+    "floor_divide": "a.detach() // 3; a.detach() // -2; (small(a) // divisor(b)).detach()",
+    "remainder": "a % 3; a % -2; a % divisor(b)",
+    "fmod": "a.fmod(3); a.fmod(divisor(b))",
+    "floor": "a.floor()",
+    "ceil": "a.ceil()",
+    "trunc": "a.trunc(); small(a).div(2, rounding_mode='trunc'); a.div(2, rounding_mode='floor')",
+    "round": "a.round()",
+    "isinf": "a.isinf()",
+    "isfinite": "a.isfinite()",
+    "argmax": "a.argmax(-1); a.argmax(1, True)",
+    "argmin": "a.argmin(-1)",
+    "cumsum": "a[:, :2].cumsum(1); (a > 0).cumsum(-1)",
+    "copy": "a.clone().copy_(b[:, :1])",
+    "fill": "a.clone().fill_(2)",
+    "zero": "a.clone().zero_()",
+    "roll": "a.roll(1, 1); a.roll(-6, -1); square(a).roll((1, 1), (1, 2))",
+    "diag": "a + torch.diag(a.new_ones(4))[0]; square(a).diagonal(0, 1, 2)",
+    "diag_embed": "a.diag_embed(); a.diag_embed(-1)",
+    "diagonal": "square(a).diagonal(1, 1, 2); a.diag_embed(1).diagonal(-1, 2, 1)",
+    "tril": "square(a).tril(); square(a).tril(-1)",
+    "triu": "square(a).triu(1)",
+    "gather": "a.gather(1, places(b))",
+    "take_along_dim": "square(a).take_along_dim(places(b)[:, :1, None] % 2, 1)",
+    "index_select": "a.index_select(1, torch.tensor([3, 0, 3]))",
+    "scatter": "a.scatter(1, places(b)[:, :1], b[:, :1]); a.scatter(1, places(b), 2)",
+    "scatter_add": "small(a).scatter_add(1, places(b), small(b))",
+    "broadcast_tensors": "torch.broadcast_tensors(a[:, :1], b)[0]",
+    "embedding": "F.embedding(places(a), W); F.embedding(places(a), W, 1)",
+    "one_hot": "F.one_hot(places(a), 5)",
+    "pad": "F.pad(a, (1, -1), value=2); F.pad(square(a), (0, 2, 1, 0))",
+    "contiguous": "a.T.contiguous()",
+    "conj": "a.conj()",
+    "real": "a.real",
     "lt": "a < b; a < 0.5",
     "le": "a <= b",
     "gt": "a > b; a > 2**24",
@@ -104,6 +137,24 @@ FLOATS = {
     "__rpow__": "2**a; 10**a",
     **{name: f"a.{name}()" for name in ("exp", "expm1", "log", "log1p", "tanh", "sinh", "cosh")},
     **{name: f"a.{name}()" for name in ("sqrt", "erf", "reciprocal", "sigmoid", "rsqrt")},
+    **{name: f"a.{name}()" for name in ("log2", "log10", "exp2", "asin", "acos", "atan", "atanh")},
+    "tan": "small(a).tan()",
+    "atan2": "a.atan2(b)",
+    "hypot": "a.hypot(a.where(b.isnan(), b))",
+    "round": "small(a).round(decimals=1)",
+    "pad": "F.pad(a[:, None], (2, 1), 'reflect'); F.pad(a[:, None], (1, 3), 'circular');"
+    "F.pad(a[:, None], (2, 2), 'replicate')",
+    "complex": "pair(a, b).abs(); (pair(a, b) * pair(b, a)).real; (1 / (pair(a, b) + 0.1j)).imag",
+    "imag": "(pair(a, b) ** 2 - 1j).imag; (pair(a, b).conj() / 9).exp().imag",
+    "polar": "torch.polar(small(a).abs() + 1, small(b)).real",
+    "angle": "pair(a, b).angle(); (pair(a, b) + 0.1).log().real",
+    "view_as_real": "torch.view_as_real(pair(a, b))",
+    "view_as_complex": "torch.view_as_complex(square(a)).imag",
+    "inv": "torch.linalg.inv(regular(a))",
+    "solve": "torch.linalg.solve(regular(a), square(small(b))); "
+    "torch.linalg.solve(regular(a), small(b)[:, :2])",
+    "conv1d": "F.conv1d(square(small(a)), W.view(4, 2, 2), W[0], padding=1, stride=2)",
+    "conv_transpose1d": "F.conv_transpose1d(square(small(a)), W.view(2, 2, 4), None, 2, 1, 1)",
     "sin": "a.clamp(-4e9, 4e9).sin()",
     "cos": "a.clamp(-4e9, 4e9).cos()",
     "expit": "torch.special.expit(a)",
@@ -150,7 +201,28 @@ def _numbers_are_constants(monkeypatch):
 
 def small(x):
     """A square of more would overflow, which PyTorch's kernels sometimes avoid in f64."""
-    return x.where(~(x.abs() > 100), 1.0)
+    return x.where(~(x.abs() > 100), 1)
+
+
+def divisor(x):
+    return x.where((x.abs() >= 0.5) & (x.abs() < 7), 1)
+
+
+def square(x):
+    return x.unflatten(1, (2, 2))
+
+
+def places(x):
+    return (x > 0).long() + 2 * (x.abs() > 1)
+
+
+def pair(a, b):
+    return torch.complex(small(a).nan_to_num(), small(b).nan_to_num())
+
+
+def regular(x):
+    """Its first pivot is the smaller one."""
+    return square(x.nan_to_num().tanh()) + 4 * torch.eye(2).flip(0)
 
 
 def pairs(values, dtype):
@@ -176,7 +248,7 @@ def both(expressions, xs):
 
 
 def test_every_entry_has_a_case():
-    entries = spellings.COMPUTING | spellings.VIEWS | layers.LAYERS
+    entries = spellings.COMPUTING | moves.COPIES | moves.VIEWS | layers.LAYERS
     assert {names.split()[0] for names in entries} == ANY_TYPE.keys() | FLOATS.keys()
 
 

@@ -250,7 +250,8 @@ class TracedArray(NDArrayOperatorsMixin):
             raise AttributeError(f"an array has no attribute {name!r}")
         raise self.recorder.noted(Refusal(f".{name} cannot be compiled; {ADVICE}"))
 
-    T, mT, real, imag = map(property, (np.transpose, np.matrix_transpose, np.real, np.imag))
+    T, mT = property(np.transpose), property(np.matrix_transpose)
+    real, imag = property(np.real), property(np.imag)
     any, all, argmax, argmin = map(_method, (np.any, np.all, np.argmax, np.argmin))
     cumsum, round, take, diagonal = map(_method, (np.cumsum, np.round, np.take, np.diagonal))
     conj = _method(np.conjugate)

@@ -116,6 +116,10 @@ def assigned(x: Traced, key: object, new: Operand) -> Traced:
     items = [item for item in _spelled_out(key, x) if item is not None]
     new = broadcast_to(new, index(x, key).shape)
 
+    if all(item == slice(None) for item in items) and x.has_rows and x.parts[0].node.number is None:
+        # What is overwritten gets zeros for its gradient, and not none.
+        return where(x.batch.constant(True), reshape(new, x.shape), x)
+
     def replaced(old: Traced, axis: int) -> Traced:
         if axis == x.ndim:
             return reshape(new, old.shape)
@@ -138,7 +142,7 @@ class _LookUp(NamedTuple):
     x: Traced
     """In that order."""
     item: G.Shape
-    index: Traced
+    place: Traced
     """Within one row of the table."""
     axis: int | None
     """Of the rows in the result, whose axes are those of the index and of an item."""
@@ -151,10 +155,10 @@ class _LookUp(NamedTuple):
     @property
     def in_table(self) -> Node:
         if not self.x.has_rows:
-            return self.index.node
+            return self.place.node
         starts = G.iota(G.ROWS) * G.size_value(self.table.shape[0] // G.ROWS)
-        own = self.index.node.ndim - self.index.has_rows
-        return self.index.node + G.reshape(starts, (G.ROWS, *[1] * own))
+        own = self.place.node.ndim - self.place.has_rows
+        return self.place.node + G.reshape(starts, (G.ROWS, *[1] * own))
 
 
 def _look_up(x: Traced, picks: Picks, wraps: bool) -> _LookUp:
@@ -204,16 +208,16 @@ def _positions(like: Traced, axis: int, count: Dim) -> Traced:
 def _result_axes(picks: Picks, places: _LookUp) -> tuple[range, range]:
     """Those of the index, and where they go: in place of the picks, if these are neighbours."""
     first = min(picks) if max(picks) - min(picks) < len(picks) else 0
-    return range(places.index.ndim), range(first, first + places.index.ndim)
+    return range(places.place.ndim), range(first, first + places.place.ndim)
 
 
 @partwise(0)
 def picked(x: Traced, picks: Picks, wraps: bool = True) -> Traced:
     """If it `wraps`, negative picks count from the end."""
     places = _look_up(x, picks, wraps)
-    if places.x.has_rows and not places.index.has_rows:
+    if places.x.has_rows and not places.place.has_rows:
         tables = G.reshape(places.table, (G.ROWS, places.table.shape[0] // G.ROWS, *places.item))
-        node = G.gather(tables, places.index.node, 1)
+        node = G.gather(tables, places.place.node, 1)
     else:
         node = G.gather(places.table, places.in_table, 0)
     return move_axes(Traced(node, places.axis, x.batch), *_result_axes(picks, places))

@@ -64,8 +64,8 @@ def _scale(x: Node, y: Node) -> Node:
 
 
 def _hypot(x: Node, y: Node) -> Node:
-    x, y = x / (scale := _scale(x, y)), y / scale
-    return scale * G.root(x * x + y * y)
+    a, b = x / (scale := _scale(x, y)), y / scale
+    return G.where(_is_infinite(x) | _is_infinite(y), math.inf, scale * G.root(a * a + b * b))
 
 
 OF_ANY_TYPE: dict[str, Callable[..., Node]] = {

@@ -94,7 +94,7 @@ class CheckedTape(Tape):
         if not is_varying:
             self._temporaries.note(result, args, options)
         elif function is Tensor.__bool__:
-            self.choices += (result,)
+            self.choices += (bool(result),)
         self.places.append(current_place())
         return result
 

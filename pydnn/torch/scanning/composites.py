@@ -34,7 +34,8 @@ def _layers(cell: Callable[..., Any]) -> Callable[..., Any]:
         firsts = [
             *zip(*(h.unbind() for h in ([hx] if isinstance(hx, Tensor) else hx)), strict=True)
         ]
-        frames, each, lasts = input.unbind(int(batch_first)), len(weights) // len(firsts), []
+        frames = [*input.unbind(int(batch_first))]
+        each, lasts = len(weights) // len(firsts), list[Sequence[Tensor]]()
         for layer in range(count):
             frames = [F.dropout(x, dropout, training) for x in frames] if layer else frames
             halves = []
@@ -114,7 +115,9 @@ def _taps(x: Tensor, rank: int, size: Any, stride: Any, padding: Any, rim: float
     )
     x = F.pad(x, [n for n in pads[::-1] for _ in range(2)], value=rim) if any(pads) else x
     axes = zip(x.shape[-rank:], sizes, strides, strict=True)
-    parts = [[slice(k, n - size + k + 1, by) for k in range(size)] for n, size, by in axes]
+    parts: list[Any] = [
+        [slice(k, n - size + k + 1, by) for k in range(size)] for n, size, by in axes
+    ]
     return [x[(..., *each)] for each in itertools.product(*parts)]
 
 
@@ -189,7 +192,8 @@ def _nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any =
 
 
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    a, b = (F.normalize(x, dim=dim, eps=eps) for x in torch.broadcast_tensors(x1, x2))
+    both = torch.broadcast_tensors(x1, x2)  # type: ignore[no-untyped-call]
+    a, b = (F.normalize(x, dim=dim, eps=eps) for x in both)
     return (a * b).sum(dim)
 
 

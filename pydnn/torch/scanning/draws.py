@@ -139,7 +139,9 @@ def _dropping(shared_axes: int) -> Callable[..., Tensor]:
             raise NotImplementedError
         if p == 0 or not (training and train):
             return input
-        like = input[(..., *[slice(1)] * shared_axes)] if shared_axes else input
+        like = input
+        for axis in range(-shared_axes, 0):
+            like = like.narrow(axis, 0, 1)
         factors = (_like(like, "uniform_") >= p).to(input.dtype) * (1 / (1 - p) if p < 1 else 0)
         return input.mul_(factors) if inplace else input * factors
 

@@ -20,14 +20,15 @@ from pydnn.torch.context import is_eager
 from pydnn.torch.scanning.carrying import Carrying, carrying
 from pydnn.torch.scanning.compiled import run
 from pydnn.torch.scanning.draws import Noise
+from pydnn.torch.scanning.exporting import exported, is_exporting
 from pydnn.torch.scanning.history import History, code_of, history_of, note_pass, steps_to_watch
 from pydnn.torch.scanning.layout import RowAxes, layouts_of
-from pydnn.torch.scanning.loop import Request, plain_loop
-from pydnn.torch.scanning.modules import Snapshot, observed
+from pydnn.torch.scanning.loop import Request, concatenated, plain_loop
+from pydnn.torch.scanning.modules import Snapshot
 from pydnn.torch.scanning.recorder import Recorder
 from pydnn.torch.scanning.tape import Step, survivors
 from pydnn.torch.scanning.tracing import Trace, Unsettled, trace
-from pydnn.torch.scanning.trees import Path, leaves, mapped, spelled
+from pydnn.torch.scanning.trees import Path, leaves, spelled
 from pydnn.torch.scanning.watching import KEEPS, Impurity, Watch
 
 Leaves = dict[Path, Any]
@@ -65,9 +66,14 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
     if lengths is not None:
         lengths = _checked_lengths(lengths, T, inputs)
     request = Request(step, state, xs, reverse, lengths, Noise.of(T))
+    if is_exporting() and T != 0:
+        try:
+            return exported(request)
+        except Refusal as refusal:
+            _warn_once(step, f"{place_of_function(step)}: {refusal}, so its length is fixed")
     if not is_eager() or T == 0:  # a tracer or a transform needs to see PyTorch's operators
         return plain_loop(request)
-    history, parts = history_of(step), []
+    history, parts = history_of(step), list[Any]()
     while True:
         given = carrying(request, history.attributes)
         may_pause = lengths is None and len(parts) < _MOST_FIRST_STEPS
@@ -75,16 +81,8 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
         state = given.step.stored(state) if isinstance(given.step, Carrying) else state
         parts.append(ys)
         if is_done or request.steps == 1:
-            return state, _joined(parts[:: -1 if reverse else 1])
-        rest = mapped(lambda _, x: x[:-1] if reverse else x[1:], request.xs)
-        request = request._replace(state=state, xs=rest, noise=request.noise.without_first(reverse))
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    tensors = [*map(leaves, parts)]
-    return mapped(lambda path, _: torch.cat([each[path] for each in tensors]), parts[0])
+            return state, concatenated(parts[:: -1 if reverse else 1])
+        request = request.after_first_step(state)
 
 
 def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[Results, bool]:
@@ -144,8 +142,7 @@ def _traced_at_once(
     recorder, draws = Recorder(layout, code_of(request.step)), Draws(history.generators)
     traced, is_unsettled = None, False
     try:
-        with observed(snapshot):
-            traced = trace(request, layout, recorder)
+        traced = trace(request, layout, recorder, snapshot)
     except Exception as error:
         is_unsettled = isinstance(error, Unsettled)
     is_known = traced and _member(traced, history).cell in history.cells
@@ -197,7 +194,7 @@ def _checked_lengths(given: object, T: int, inputs: Leaves) -> Tensor:
     if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype is torch.bool:
         raise InvalidArguments(f"lengths: expected integers, got {lengths.dtype}")
     counts = [x.shape[1] for x in inputs.values() if x.ndim > 1]
-    if lengths.ndim != 1 or (counts and len(lengths) not in counts):
+    if lengths.ndim != 1 or (counts and lengths.shape[0] not in counts):
         rows = counts[0] if counts else "N"
         raise InvalidArguments(f"lengths: expected shape ({rows},), got {tuple(lengths.shape)}")
     if is_eager() and (wrong := [n for n in lengths.tolist() if not 0 <= n <= T]):

@@ -60,7 +60,8 @@ class History:
 
 
 def code_of(step: Step) -> object:
-    return getattr(step := unwrapped(step), "__code__", None) or type(step)
+    function = unwrapped(step)
+    return getattr(function, "__code__", None) or type(function)
 
 
 def history_of(step: Step) -> History:

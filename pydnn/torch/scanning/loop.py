@@ -1,6 +1,7 @@
 """The plain loop: what a scan means, and what runs if its step cannot be compiled."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,23 @@ class Request(NamedTuple):
     @property
     def steps(self) -> int:
         return next(iter(leaves(self.xs).values())).shape[0]
+
+    def after_first_step(self, state: Any) -> "Request":
+        rest = mapped(lambda _, x: x[:-1] if self.reverse else x[1:], self.xs)
+        return self._replace(state=state, xs=rest, noise=self.noise.without_first(self.reverse))
+
+
+def concatenated(outputs: Sequence[Any]) -> Any:
+    """The stacked outputs of several runs of steps, as one."""
+    if len(outputs) == 1:
+        return outputs[0]
+    tensors = [*map(leaves, outputs)]
+    return mapped(lambda path, _: torch.cat([each[path] for each in tensors]), outputs[0])
+
+
+def forms_of(tree: Any) -> dict[Path, Any]:
+    found = leaves(tree).items()
+    return {path: (x.shape, x.dtype) if isinstance(x, Tensor) else None for path, x in found}
 
 
 def plain_loop(request: Request, rows: RowFinder | None = None) -> tuple[Any, Any]:
@@ -54,7 +72,7 @@ class PlainLoop:
         """Of the steps that are still to be taken."""
         self._inputs = {path: x.unbind() for path, x in leaves(request.xs).items()}
         self._unpadded = {
-            path: _without_padding(x, lengths).unbind()
+            path: without_padding(x, lengths).unbind()
             for path, x in leaves(request.xs).items()
             if lengths is not None and x.shape[1:2] == lengths.shape
         }
@@ -79,25 +97,17 @@ class PlainLoop:
             self.advance(*tape.results)
 
     def advance(self, new: Any, y: Any) -> None:
-        t, rows, (*_, reverse, lengths, _) = self.times.popleft(), self._rows, self._request
-        if lengths is None or rows is None:
+        t, rows = self.times.popleft(), self._rows
+        if self._request.lengths is None or rows is None:
             self._state = self._argument = new
             self._outputs[t] = y
             return
         if self._is_idle:
             new, y = mapped(lambda _, x: x.detach(), (new, y))
-        running, goes_on = t < lengths, t + 1 < lengths
-        before, arguments = leaves((self._state,)), leaves((self._argument,))
-
-        def masked(path: Path, x: Tensor) -> Tensor:
-            return _where(running, rows.axes[path], x, before.get(path, x.new_zeros(())))
-
-        def held(path: Path, x: Tensor) -> Tensor:
-            is_held = path in rows.separate and not reverse
-            return _where(goes_on, rows.axes[path], x, arguments[path]) if is_held else x
-
-        self._state, self._outputs[t] = mapped(masked, (new, y))
-        (self._argument,) = mapped(held, (self._state,))
+        before = self._state, self._argument
+        (self._state, self._argument), self._outputs[t] = within_lengths(
+            self._request, rows, t, before, (new, y)
+        )
 
     def finish(self) -> tuple[Any, Any]:
         """Take the remaining steps, and give the last state and the stacked outputs."""
@@ -113,7 +123,28 @@ class PlainLoop:
         )
 
 
-def _without_padding(x: Tensor, lengths: Tensor) -> Tensor:
+def within_lengths(
+    request: Request, rows: RowFinder, t: int | Tensor, before: Any, results: tuple[Any, Any]
+) -> tuple[tuple[Any, Any], Any]:
+    """A step's results, for the rows that take it. The state is a pair: what has been reached, and
+    what the next step gets."""
+    lengths = request.lengths
+    assert lengths is not None
+    running, goes_on = t < lengths, t + 1 < lengths
+    states, arguments = (leaves((each,)) for each in before)
+
+    def masked(path: Path, x: Tensor) -> Tensor:
+        return _where(running, rows.axes[path], x, states.get(path, x.new_zeros(())))
+
+    def held(path: Path, x: Tensor) -> Tensor:
+        is_held = path in rows.separate and not request.reverse
+        return _where(goes_on, rows.axes[path], x, arguments[path]) if is_held else x
+
+    state, y = mapped(masked, results)
+    return (state, mapped(held, (state,))[0]), y
+
+
+def without_padding(x: Tensor, lengths: Tensor) -> Tensor:
     """A row without any step borrows from the longest."""
     lengths = lengths.to(x.device, torch.int64)
     rows = torch.where(lengths > 0, torch.arange(x.shape[1], device=x.device), lengths.argmax())

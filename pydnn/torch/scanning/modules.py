@@ -41,8 +41,13 @@ class Snapshot:
         if id(module) not in self._copies:
             own = vars(module)
             names = (name for name in own.keys() - _OF_EVERY_MODULE if type(own[name]) is dict)
-            tables = {None: own.copy(), **{name: own[name].copy() for name in names}}
+            tables: dict[str | None, Any] = {None: own.copy()}
+            tables |= {name: own[name].copy() for name in names}
             self._copies[id(module)] = module, tables
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [module for module, _ in self._copies.values()]
 
     def changes(self) -> Iterator[tuple[Attribute, Any]]:
         """Each with what it held."""
@@ -62,7 +67,7 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def observed(snapshot: Snapshot, refuse: Callable[[Refusal], None] | None = None) -> Iterator[None]:
+def observed(snapshot: Snapshot, refuse: Callable[[Refusal], None]) -> Iterator[None]:
     """Each module that this thread calls joins the snapshot. One that has hooks is refused."""
     hooks, key = torch_module._global_forward_pre_hooks, -id(snapshot)
     hooks[key], observers = _observe, vars(_current).setdefault("observers", {})
@@ -77,7 +82,7 @@ def _observe(module: nn.Module, _: object) -> None:
     """A hook for all modules, which runs before a module's own."""
     for snapshot, refuse in getattr(_current, "observers", {}).items():
         snapshot.add(module)
-        if refuse and _has_hooks(module):
+        if _has_hooks(module):
             cause = f"a {type(module).__name__} in the step has hooks, which would run only once"
             refuse(Refusal(f"{cause}; remove them to have it compiled"))
 

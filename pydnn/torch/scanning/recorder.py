@@ -45,6 +45,7 @@ _ATOMS = {
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
 _INDEX, _ASSIGN = Tensor.__getitem__, Tensor.__setitem__
+_COMPARISONS = {Tensor.__eq__, Tensor.__ne__}
 _MOST_ENTRIES = 20_000
 
 _memo = Recent[Hashable, Outcome](_MOST_ENTRIES)
@@ -131,6 +132,8 @@ class Recorder(TorchFunctionMode):
             if function not in MEANINGS or function is Tensor.type:
                 if (result := self._unlisted(function, args, options)) is not NotImplemented:
                     return result
+            elif function in _COMPARISONS and args[1] is None:
+                return function is Tensor.__ne__
             elif function is _INDEX or function is _ASSIGN:
                 args = self._with_plain_index(function, *args)
             detaches = self._has_gradients and not torch.is_grad_enabled()

@@ -17,7 +17,9 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.torch.scanning.tape import Tape, TapeSlot, TorchCall, name_of_call, with_tensors
 from pydnn.torch.scanning.trees import Path, leaves
 
-_RANDOM = re.compile("rand|bernoulli|normal_?$|uniform|exponential|multinomial|poisson|gumbel")
+_RANDOM = re.compile(
+    "rand|bernoulli|normal_?$|uniform|exponential|multinomial|poisson|gumbel|dropout"
+)
 _STATE, _OTHER = 0, 1
 """The first key of a path in (state, x), or in (state, y)."""
 
@@ -50,7 +52,9 @@ def rows_of(tape: Tape, count: int) -> RowFinder:
 
 
 def _axes_of(shape: Collection[int], count: int) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size == count]
+    """An exporter would tie the batch to every size that it is compared with."""
+    alike = [axis for axis, size in enumerate(shape) if repr(size) == repr(count)]
+    return alike or [axis for axis, size in enumerate(shape) if size == count]
 
 
 def _found_by_trial(tape: Tape, count: int, choices: dict[Path, list[int]]) -> RowFinder:
@@ -130,11 +134,15 @@ class _Trials:
                 name = name_of_call(call.function)
                 if "dropout" in name:
                     tensors[call.results[0].index] = with_tensors(call.arguments, tensors)[0][0]
-                elif call.is_varying and _computes(call) and not _RANDOM.search(name):
+                elif call.is_varying and _computes(call) and not is_random(call):
                     call(tensors)
             results = leaves(with_tensors(self._tape.returned, tensors))
             return {path: y.abs() if y.is_complex() else y for path, y in results.items()}
         return {}
+
+
+def is_random(call: TorchCall) -> bool:
+    return bool(_RANDOM.search(name_of_call(call.function)))
 
 
 def _computes(call: TorchCall) -> bool:

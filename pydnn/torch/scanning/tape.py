@@ -51,7 +51,7 @@ def spelling_of(function: Any) -> str:
     name = name_of_call(function)
     if found := re.fullmatch(f"__[ri]?({'|'.join(_OPERATORS)})__", name):
         return _OPERATORS[found[1]]
-    return re.sub("^(linalg|special|fft)_", r"\1.", name).removeprefix("_")
+    return re.sub("^(linalg|special|fft)_", r"\1.", name)
 
 
 def reads_only_forms(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -161,7 +161,8 @@ class Tape(TorchFunctionMode):
         slots = [x for x in leaves(arguments).values() if type(x) is TapeSlot]
         if any(x in self._aliases for x in slots):
             is_varying = not reads_only_forms(func, args, options)
-        result = self.compute(func, *with_tensors(arguments, self.tensors), is_varying)
+        real_args, real_options = with_tensors(arguments, self.tensors)
+        result = self.compute(func, real_args, real_options, is_varying)
         if is_varying and name_of_call(func) in _OF_THE_SHAPE and slots[0] in self._aliases:
             func(*args, **options)  # the alias has a shape of its own
 

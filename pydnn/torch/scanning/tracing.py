@@ -80,10 +80,12 @@ class Trace(NamedTuple):
         return filled(state, lasts), mapped(lambda _, x: seen(outputs, 1, x), y)
 
 
-def trace(request: Request, layout: RowAxes, recorder: Recorder, explores: bool = True) -> Trace:
-    """Unless it `explores`, it follows one path only."""
+def trace(
+    request: Request, layout: RowAxes, recorder: Recorder, snapshot: Snapshot | None
+) -> Trace:
+    """Without a snapshot of the modules, the step is a replay, and has one path only."""
     try:
-        results, ways = _explored(request, layout, recorder, explores)
+        results, ways = _explored(request, layout, recorder, snapshot)
     finally:
         recorder.end()
     if request.lengths is not None and any(x.axis is None for x in leaves(results).values()):
@@ -118,7 +120,7 @@ def trace(request: Request, layout: RowAxes, recorder: Recorder, explores: bool 
 
 
 def _explored(
-    request: Request, layout: RowAxes, recorder: Recorder, explores: bool
+    request: Request, layout: RowAxes, recorder: Recorder, snapshot: Snapshot | None
 ) -> tuple[tuple[Any, Any], tuple[Way, ...]]:
     """The results of one path, and all ways through the step.
 
@@ -129,18 +131,18 @@ def _explored(
     while waiting:
         recorder.begin(choices := waiting.pop())
         try:
-            results, nodes = _one_path(request, layout, recorder)
+            results, nodes = _one_path(request, layout, recorder, snapshot or Snapshot())
             if found and _forms(results) != _forms(found):
                 raise Refusal("the results differ in form between the arms of a branch")
             found = found or results
         except Exception as error:
             is_final = isinstance(error, Refusal) and layout.is_batched
-            if is_final or not (recorder.decisions and explores):
+            if is_final or not (recorder.decisions and snapshot):
                 raise
             failure, nodes = error, None
         ways.append(Way((*recorder.decisions,), nodes))
         taken = [each.is_taken for each in recorder.decisions]
-        waiting += ([*taken[:n], False] for n in range(len(choices), len(taken)) if explores)
+        waiting += ([*taken[:n], False] for n in range(len(choices), len(taken)) if snapshot)
         if len(ways) + len(waiting) > MOST_PATHS:
             raise Refusal(BRANCHES)
     if found is None:
@@ -155,13 +157,13 @@ def _forms(results: Any) -> dict[Path, Any]:
 
 
 def _one_path(
-    request: Request, layout: RowAxes, recorder: Recorder
+    request: Request, layout: RowAxes, recorder: Recorder, snapshot: Snapshot
 ) -> tuple[tuple[Any, Any], tuple[Node, ...]]:
     """The nests of results, and the nodes of their parts."""
     state = _stand_ins(recorder, request.state, layout.states, layout.state_axes)
     x = _stand_ins(recorder, request.xs, layout.inputs, layout.input_axes)
     olds = {path: recorder.value(each) for path, each in leaves(state).items()}
-    new_state, y = checked_pair(_run(request.step, recorder, state, x))
+    new_state, y = checked_pair(_run(request.step, recorder, snapshot, state, x))
     if (new := leaves(new_state)).keys() != olds.keys():
         raise Unsettled("the state changes its structure; return it as it came in")
     with G.for_any_rows():
@@ -181,9 +183,8 @@ def _stand_ins(
     return mapped(lambda *_: stand_in(recorder, Holder(next(values), None, True)), tree)
 
 
-def _run(step: Step, recorder: Recorder, state: Any, x: Any) -> object:
+def _run(step: Step, recorder: Recorder, snapshot: Snapshot, state: Any, x: Any) -> object:
     """The data may never take this path, so it must leave the modules as they were."""
-    snapshot = Snapshot()
     try:
         with observed(snapshot, recorder.refuse), recorder, functions_as_calls():
             returned = step(state, x)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+import torch
+
 Path: TypeAlias = tuple[Hashable, ...]
 
 
@@ -10,6 +12,8 @@ def mapped(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> 
     """The same nest, with `function(path, leaf)` for each leaf."""
     if isinstance(tree, tuple | list):
         items = [mapped(function, each, (*path, index)) for index, each in enumerate(tree)]
+        if type(tree) is torch.Size:  # under a tracer, it may hold tensors
+            return tuple(items)
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, dict):
         copy = tree.copy()

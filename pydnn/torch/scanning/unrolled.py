@@ -57,7 +57,8 @@ def _conv_transpose(
 
 
 def _gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return x[(*[slice(None)] * axis, indices.clamp(0, x.shape[axis] - 1))]
+    taken = x.index_select(axis, indices.flatten().clamp(0, x.shape[axis] - 1))
+    return taken.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
 class _Surrogate(torch.autograd.Function):

@@ -10,16 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pydnn.frontends.tracing.generators import GLOBAL_GENERATORS, Draws
-from pydnn.frontends.tracing.refusal import Refusal, located, place_of_function
+from pydnn.frontends.tracing.refusal import Refusal, current_place, located, place_of_function
 from pydnn.torch.scanning.checked_tape import CheckedTape
 from pydnn.torch.scanning.history import code_of
 from pydnn.torch.scanning.layout import layouts_of
-from pydnn.torch.scanning.loop import PlainLoop, Request
+from pydnn.torch.scanning.loop import PlainLoop, Request, forms_of
 from pydnn.torch.scanning.modules import Attribute, Snapshot, observed
-from pydnn.torch.scanning.overriding import apply
 from pydnn.torch.scanning.recorder import Recorder
 from pydnn.torch.scanning.surroundings import DRAW
 from pydnn.torch.scanning.tape import Tape, survivors, with_tensors
@@ -67,14 +65,7 @@ class Watch:
 
     def changes_form(self) -> bool:
         """Whether the first step has returned its state in another form."""
-        before, after = (
-            {
-                path: (x.shape, x.dtype) if isinstance(x, Tensor) else None
-                for path, x in each.items()
-            }
-            for each in map(leaves, (self._request.state, self._first.results[0]))
-        )
-        return before != after
+        return forms_of(self._request.state) != forms_of(self._first.results[0])
 
     def first_step_alone(self) -> tuple[Any, Any]:
         self.loop.begin(self._first)
@@ -131,20 +122,20 @@ class Watch:
         request, refusals = self._request, dict[int, Refusal]()
         try:
             layouts = layouts_of(request)
-        except Refusal as refusal:
-            raise Refusal(refusal.cause, self._start) from None
+        except Refusal as error:
+            raise Refusal(error.cause, self._start) from None
         for layout in layouts:
             replay, recorder = _Replay(self._first), Recorder(layout, code_of(request.step))
             given = request._replace(step=replay) if is_replay else request
+            snapshot = None if is_replay else Snapshot(self._snapshot.modules)
             try:
-                traced = trace(given, layout, recorder, explores=not is_replay)
+                traced = trace(given, layout, recorder, snapshot)
             except Exception as error:
-                refusal = located(error, request.step)
-                if is_replay:
-                    place = [*self._first.places, None][replay.position]
-                    is_inside = place and self._first.calls[replay.position].function is apply
-                    refusal = refusal if is_inside else Refusal(refusal.cause, place or self._start)
-                refusals[replay.position] = Refusal(refusal.cause, refusal.place)
+                refusal = error if isinstance(error, Refusal) else located(error, request.step)
+                # In a replay, the only code of the user's is that of an autograd.Function.
+                place = refusal.place if refusal.place != current_place() else None
+                taped = [*self._first.places, None][replay.position] if is_replay else None
+                refusals[replay.position] = Refusal(refusal.cause, place or taped or self._start)
             else:
                 if survivors(recorder.stand_ins):
                     raise Refusal(KEEPS, self._start)
