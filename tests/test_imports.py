@@ -13,8 +13,8 @@ ROOT = Path(__file__).parent.parent
 LEVELS = {
     "": ["pydnn", "benchdnn"],
     "pydnn": [
-        "core", "codegen", "graph", "frontends", "lower", "rnn scan ops wavegru", "__init__",
-        "testing", "layers", "fixed", "torch onnx", "cli", "__main__",
+        "core", "codegen", "graph", "frontends", "lower", "scan", "rnn ops wavegru",
+        "__init__", "testing", "layers", "fixed", "torch onnx", "cli", "__main__",
     ],
     "pydnn.codegen": [
         "machine abi locks", "cache host", "dsl", "compile", "gemm", "program", "runtime export",

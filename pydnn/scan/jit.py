@@ -15,7 +15,7 @@ from pydnn.core.dtypes import DataType
 from pydnn.core.memory import dense_strides
 from pydnn.core.prop import Prop
 from pydnn.core.signature import Slot
-from pydnn.core.sizes import substitute, symbol
+from pydnn.core.sizes import Dim, substitute, symbol
 from pydnn.graph.graph import in_order
 from pydnn.graph.node import name_of
 from pydnn.lower.graphs import lowered
@@ -31,17 +31,27 @@ from pydnn.lower.scans import (
     takes,
     tensor_for,
 )
+from pydnn.scan import chunks
+from pydnn.scan.cell import TracedCell
+from pydnn.scan.chunks import Chunks
 from pydnn.scan.problem import Pass, ScanImplementation, ScanProblem
 from pydnn.scan.sweeps import Sweeps
 
 _T, _N = symbol("T"), symbol("N")
 _F32_SIZE = 4
+_MATRIX_RATIO, _LEAST_MATRIX_BYTES = 4, 4096
+_MOST_HISTORY_BYTES = 64 << 20
+"""Up to here, saving a large state at every step is faster than computing it again."""
 
 
 class JitScan(JitImplementation[ScanProblem], ScanImplementation):
     def __init__(self, problem: ScanProblem) -> None:
         super().__init__(problem)
-        self._lowered = _lowered(problem.pass_, self.isa)
+        pass_, T, MB, _ = problem
+        history = T * MB * _matrix_bytes(pass_.cell) if pass_.wanted else 0
+        self._lowered = _lowered(
+            pass_, self.isa, history > _MOST_HISTORY_BYTES and T > chunks.STEPS
+        )
 
     def layout(self, name: str) -> PanelLayout | None:
         return self._lowered.layouts.get(name)
@@ -115,18 +125,19 @@ class _OnTheEngine:
 class _AsASweep:
     """The same, for any step."""
 
-    def __init__(self, pass_: Pass, isa: Isa) -> None:
-        self._pass, self._sweeps = pass_, Sweeps(pass_.cell, pass_.wanted)
-        self.layouts: dict[str, PanelLayout | None] = {}
-        sizes = (substitute(x.size, {"rows": 1}) * x.dtype.itemsize for x in self._sweeps.saved)
-        self._starts = [*accumulate(sizes, initial=0)]
-        self.workspace_size = _T * _N * ceil_div(self._starts[-1], pass_.cell.dtype.size)
+    def __init__(self, pass_: Pass, isa: Isa, in_chunks: bool) -> None:
+        self._pass, self.layouts = pass_, dict[str, PanelLayout | None]()
+        self._sweeps = (Chunks if in_chunks else Sweeps)(pass_.cell, pass_.wanted)
+        self._records = (chunks.count_of(_T) if in_chunks else _T) * _N
+        self._starts = [*accumulate(map(_row_bytes, self._sweeps.saved), initial=0)]
+        self.workspace_size = self._records * ceil_div(self._starts[-1], pass_.cell.dtype.size)
         slots = pass_.slots(_T, _N, self.workspace_size)
         self.plans = TensorPlans(slots, self._program, isa, ("T", "N", *pass_.cell.symbols))
 
     def listing(self) -> str:
         saved = ", ".join(str(x.type) for x in self._sweeps.saved) or "nothing"
-        return f"saved: {saved}\na sweep of {G.listing(self._pass.cell.step.graph)}"
+        when = f" every {chunks.STEPS} steps" if isinstance(self._sweeps, Chunks) else ""
+        return f"saved{when}: {saved}\na sweep of {G.listing(self._pass.cell.step.graph)}"
 
     def _program(self, planning: Planning) -> list[Command]:
         is_backward, sweeps = self._pass.prop is Prop.backward, self._sweeps
@@ -137,7 +148,7 @@ class _AsASweep:
         def tensor(name: str, x: G.Node) -> Tensor:
             if name not in starts:
                 return planning.tensor(name, tag=string.ascii_lowercase[: x.ndim])
-            address = planning.tensor("workspace").address.plus(_T * _N * starts[name])
+            address = planning.tensor("workspace").address.plus(self._records * starts[name])
             return Tensor(address, dense_strides(x.shape, x.dtype.itemsize), *x.type)
 
         graph = G.Graph((*given.values(),), (*made.values(),))
@@ -145,6 +156,25 @@ class _AsASweep:
         return lowered(graph, inputs, outputs, Context(planning))
 
 
+def _row_bytes(x: G.Node) -> Dim:
+    return substitute(x.size, {"rows": 1}) * x.dtype.itemsize
+
+
 @functools.lru_cache(128)
-def _lowered(pass_: Pass, isa: Isa) -> _OnTheEngine | _AsASweep:
-    return (_OnTheEngine if takes(pass_.cell.step) else _AsASweep)(pass_, isa)
+def _matrix_bytes(cell: TracedCell) -> int:
+    """Of one row's states, if they are much larger than what a step takes and gives. Else 0."""
+    step = cell.step
+    states, frames = (sum(map(_row_bytes, x)) for x in (step.states, step.inputs + step.outputs))
+    return (
+        0
+        if cell.symbols or states < max(_MATRIX_RATIO * frames, _LEAST_MATRIX_BYTES)
+        else int(states)
+    )
+
+
+@functools.lru_cache(128)
+def _lowered(pass_: Pass, isa: Isa, in_chunks: bool) -> _OnTheEngine | _AsASweep:
+    """The engine's loops do not share a state of several axes among threads, nor tile it."""
+    if takes(pass_.cell.step) and not _matrix_bytes(pass_.cell):
+        return _OnTheEngine(pass_, isa)
+    return _AsASweep(pass_, isa, in_chunks)

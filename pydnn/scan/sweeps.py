@@ -6,6 +6,7 @@ names of the primitive's tensors.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import pydnn.graph as G
@@ -22,6 +23,13 @@ Named = dict[str, Node]
 
 _FEW_TERMS = 32
 """For each row. A shorter sum leaves the tile waiting for the gradient that it is added to."""
+
+
+def bound(made: Named, operands: Named) -> Named:
+    """With these in place of the parameters of their names."""
+    parameters = (x for x in in_order(made.values()) if x.op == "parameter")
+    new = {x: operands[name_of(x)] for x in parameters if name_of(x) in operands}
+    return dict(zip(made, replaced([*made.values()], new), strict=True))
 
 
 class _Backward(NamedTuple):
@@ -55,10 +63,16 @@ class Sweeps:
         self.saved = [like(self._stored(x), f"%saved{n}") for n, x in enumerate(self._saved)]
         """What the backward pass needs of each step, the widest types first."""
 
-    def forward(self, T: Dim, N: Dim) -> Named:
+    def parameters(self, T: Dim, N: Dim) -> Named:
+        """What both passes take."""
+        names = *self._cell.parameters, *(["lengths"] if self._ragged else [])
+        types = {name: self._cell.type_of(name, T, N) for name in names}
+        return {name: G.parameter(name, dims, each.numpy) for name, (dims, each) in types.items()}
+
+    def forward(self, T: Dim, N: Dim, saves: bool = True) -> Named:
         """The results, and what is saved."""
         step, given, at = self._step, self._given(T, N), _AtRows(N)
-        outputs = [*step.outputs, *map(self._stored, self._saved)]
+        outputs = [*step.outputs, *map(self._stored, self._saved if saves else ())]
         lasts, stacks = self._sweep(
             T,
             {at(x): given[name_of(x)] for x in step.inputs},
@@ -67,7 +81,7 @@ class Sweeps:
             {at(x): given[name_of(x)] for x in step.rows},
         )
         names = *self._cell.outputs, *map(name_of, self.saved)
-        made = dict(zip(names, stacks, strict=True))
+        made = dict(zip(names, stacks, strict=saves))
         finals = zip(self._cell.step.states, lasts, strict=False)
         return made | {f"dst_{name_of(x)}": last for x, last in finals}
 
@@ -108,15 +122,28 @@ class Sweeps:
                 found[name_of(x)] = like(x, f"diff_{name_of(x)}") + found[name_of(x)]
         return {f"diff_{name_of(x)}": found[name_of(x)] for x in self._wanted}
 
+    def gradients(self, T: Dim, N: Dim, operands: Named) -> Named:
+        """Of the wanted operands, by both passes. The results that have a `diff_` are seeded."""
+        seeded = [name for name in self._cell.results if f"diff_{name}" in operands]
+        zeros = {f"diff_{name_of(x)}": _zeros(x) for x in self._cell.step.weights}
+        saved = bound(self.forward(T, N), operands)
+        found = bound(self.backward(T, N, seeded), operands | saved | zeros)
+        return {name.removeprefix("diff_"): x for name, x in found.items()}
+
+    def live_states(self, seeded: Sequence[str]) -> list[str]:
+        """Those that have a gradient at some step."""
+        with G.for_any_rows([*self._cell.symbols]):
+            plain = Sweeps(replace(self._cell, with_lengths=False), ())
+            pairs = zip(plain._states, plain._backward_step(seeded).of_states, strict=True)
+        return [name_of(x) for x, g in pairs if g.number != 0 or f"dst_{name_of(x)}" in seeded]
+
     @property
     def _next_states(self) -> dict[Node, Node]:
         return dict(zip(self._step.states, self._step.next_states, strict=True))
 
     def _given(self, T: Dim, N: Dim) -> Named:
         """The operand for each of the step's parameters."""
-        cell = self._cell
-        types = {name: cell.type_of(name, T, N) for name in cell.parameters}
-        given = {name: G.parameter(name, dims, each.numpy) for name, (dims, each) in types.items()}
+        given = self.parameters(T, N)
         return self._ragged.operands(given, T, N) if self._ragged else given
 
     def _backward_step(self, seeded: Iterable[str]) -> _Backward:

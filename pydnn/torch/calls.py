@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from pydnn.core.errors import InvalidArguments
-from pydnn.torch import autocast, context, equations, operators, private, recurrence
+from pydnn.torch import autocast, context, doubles, equations, operators, private, recurrence
 from pydnn.torch.batches import DenseBatch, PackedBatch, PackedRows
 from pydnn.torch.kernels import Kernels, Tensors, kernels_of
 from pydnn.torch.stack import MODES, Shape, Stack
@@ -26,7 +26,7 @@ def by_kernels(module: nn.RNNBase, mode: str, input: Any, hx: Any) -> tuple[Any,
     try:
         if context.is_usual(input) and (results := _usual_call(module, mode, input, hx)):
             return results
-        if isinstance(input, Tensor) and _has_no_kernels(module, input):
+        if isinstance(input, Tensor) and not input.is_cpu:
             return ()
         if (call := as_leaf(module, input, hx)) is not None:
             return call[0], call[1]
@@ -50,12 +50,6 @@ def _usual_call(module: nn.RNNBase, mode: str, input: Tensor, hx: Any) -> tuple[
         results = recurrence.computed(*checked)
     y = results[0].transpose(0, 1) if swaps else results[0]
     return y, (results[1], results[2]) if mode == "lstm" else results[1]
-
-
-def _has_no_kernels(module: nn.RNNBase, input: Tensor) -> bool:
-    """A quick look, so that other devices and float64 do not pay for `run`'s checks."""
-    weight = getattr(module, "_flat_weights", [None])[0]
-    return not input.is_cpu or input.dtype == getattr(weight, "dtype", None) == torch.float64
 
 
 def _fields(m: nn.RNNBase, mode: str) -> tuple[str, int, int, bool, int, int, bool, bool]:
@@ -110,7 +104,7 @@ def run(
     _check_tensor("input", data)
     batch = DenseBatch(data, module.batch_first) if data is input else PackedBatch(input)
     dtype = autocast.product_type(parameters[0])
-    wide = dtype if route is equations.compute else torch.float32
+    wide = dtype if route in (equations.compute, doubles.run) else torch.float32
     parameters = [
         _checked(name, parameter, shape, dtype).to(wide)
         for parameter, (name, shape) in zip(parameters, shapes.items(), strict=True)
@@ -177,8 +171,8 @@ def _route(arguments: Sequence[object], is_packed: bool) -> Route | None:
         return None
     if has_kernels:
         return recurrence.run
-    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)  # it gets our checks too
-    return equations.compute if is_double and all(tensor.is_cpu for tensor in tensors) else None
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return doubles.run if is_double and all(tensor.is_cpu for tensor in tensors) else None
 
 
 def _check_tensor(name: str, tensor: object) -> None:

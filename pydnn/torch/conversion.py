@@ -1,8 +1,10 @@
 """Moving an existing model to the modules of this package, and back."""
 
+import functools
+import inspect
 import warnings
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -28,7 +30,8 @@ def convert(model: Model) -> Model:
     """Make each `torch.nn` GRU, LSTM, RNN and cell in `model` one of ours, in place, and return it.
 
     Only a layer's class changes. Its parameters, hooks and mode stay, so an optimizer made earlier
-    still works. A subclass may compute something else: it is left alone, with a warning.
+    still works. A subclass keeps its own code, and its parent's `forward` becomes ours. One that
+    never calls that is left alone, with a warning.
     """
     layers = _instances(model, tuple(_OURS))
     if not layers:
@@ -38,10 +41,10 @@ def convert(model: Model) -> Model:
             stacklevel=2,
         )
     for name, module in layers.items():
-        if not isinstance(module, tuple(_THEIRS)) and not _change_class(module, _OURS):
+        if not isinstance(module, tuple(_THEIRS)) and not _change_class(module, _converted):
             warnings.warn(
-                f"{name}: not converted, since {type(module).__name__} is a subclass; "
-                f"derive it from pydnn.torch's class instead of torch.nn's",
+                f"{name}: not converted, since the forward of {type(module).__name__} does not "
+                "call super().forward",
                 stacklevel=2,
             )
     return model
@@ -53,7 +56,7 @@ def revert(model: Model) -> Model:
     `AUGRU` has no counterpart, and stays. So does a subclass of one of ours, with a warning.
     """
     for name, module in _instances(model, tuple(_THEIRS)).items():
-        if not _change_class(module, _THEIRS):
+        if not _change_class(module, _reverted):
             warnings.warn(
                 f"{name}: not reverted, since {type(module).__name__} is a subclass", stacklevel=2
             )
@@ -67,13 +70,41 @@ def _instances(model: nn.Module, classes: tuple[type, ...]) -> dict[str, nn.Modu
     return {name or "model": m for name, m in modules.items() if issubclass(type(m), classes)}
 
 
-def _change_class(module: nn.Module, replacements: Mapping[type, type]) -> bool:
+def _change_class(module: nn.Module, change: Callable[[type], type | None]) -> bool:
     current: type = type(module)
     # PyTorch keeps parametrizations as properties of a subclass that it makes for them.
     is_parametrized = parametrize.is_parametrized(module)
-    if (new := replacements.get(current.__bases__[0] if is_parametrized else current)) is None:
+    if (new := change(current.__bases__[0] if is_parametrized else current)) is None:
         return False
     module.__class__ = (
         type(current.__name__, (new,), dict(vars(current))) if is_parametrized else new
     )
     return True
+
+
+@functools.cache
+def _converted(original: type) -> type | None:
+    """Our class comes between a subclass and its parent, where `super().forward` finds it."""
+    if original in _OURS:
+        return _OURS[original]
+    theirs = next(base for base in original.__mro__ if base in _OURS)
+    below = original.__mro__[: original.__mro__.index(theirs)]
+    forwards = [inspect.unwrap(vars(base)["forward"]) for base in below if "forward" in vars(base)]
+    if not all("__class__" in each.__code__.co_freevars for each in forwards):
+        return None
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        """A pickle cannot find this class by its name."""
+        return new_converted, (original,), self.__getstate__()
+
+    members = {"__reduce_ex__": reduce, "__module__": original.__module__, "_original": original}
+    return type(original.__name__, (original, _OURS[theirs]), members)
+
+
+def _reverted(converted: type) -> type | None:
+    return _THEIRS.get(converted) or vars(converted).get("_original")
+
+
+def new_converted(original: type) -> object:
+    """Pickles of converted subclasses name this function."""
+    return object.__new__(_converted(original) or original)

@@ -3,8 +3,10 @@
 import functools
 from itertools import accumulate
 
+from numpy.typing import DTypeLike
+
 from pydnn.core.arithmetic import round_up
-from pydnn.graph import ROWS, Node, Step, parameter, split, transposed
+from pydnn.graph import F32, ROWS, Node, Step, parameter, split, transposed
 from pydnn.graph.cells import LOGISTIC, TANH, CellEquations, Function, Weights
 from pydnn.lower.scans import Recurrence, Schedule, differentiated, schedule
 from pydnn.torch.stack import MODES, Stack
@@ -25,7 +27,7 @@ class Schedules:
     without a suffix, and the gradient of each with diff_ before its name."""
 
     def __init__(self, layer: Stack) -> None:
-        step, states = _step(layer), STATES[: MODES[layer.mode].states]
+        step, states = step_of(layer), STATES[: MODES[layer.mode].states]
         outputs, finals = [] if layer.is_cell else ["y"], [f"last_{name}" for name in states]
         self._results, self._forward = outputs + finals, Recurrence.of(step, outputs, finals)
         self._parameters = {x.attrs["name"]: x for x in step.graph.inputs}
@@ -63,13 +65,13 @@ def schedules_of(stack: Stack, index: int) -> Schedules:
 _schedules = functools.lru_cache(64)(Schedules)
 
 
-def _step(layer: Stack) -> Step:
+def step_of(layer: Stack, dtype: DTypeLike = F32) -> Step:
     mode, named = MODES[layer.mode], layer.direction_shapes()
-    weights = {name: parameter(name, shape) for name, shape in named.items()}
-    inputs = [parameter("x", (ROWS, layer.channels))]
-    attention = parameter("attention", (ROWS, 1)) if mode.has_attention else None
+    weights = {name: parameter(name, shape, dtype) for name, shape in named.items()}
+    inputs = [parameter("x", (ROWS, layer.channels), dtype)]
+    attention = parameter("attention", (ROWS, 1), dtype) if mode.has_attention else None
     widths = zip(STATES, layer.state_widths, strict=False)
-    h, *c = (parameter(name, (ROWS, width)) for name, width in widths)
+    h, *c = (parameter(name, (ROWS, width), dtype) for name, width in widths)
     new = _cell(layer.mode)(_by_gate(layer, weights), inputs[0], h, c[0] if c else None, attention)
     inputs += [attention] if attention is not None else []
     states = (new.h,) if new.c is None else (new.h, new.c)

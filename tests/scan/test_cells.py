@@ -1,5 +1,6 @@
 """Cells of unlike kinds on generated code, with their work divided in each way."""
 
+import numpy as np
 import pytest
 
 import pydnn
@@ -8,7 +9,7 @@ from pydnn.lower.scans.partition import Partition
 from pydnn.scan import jit
 from pydnn.testing.scan_data import draw, draw_seeds
 from tests.support.guarded import guarded
-from tests.support.scans import assert_close, both_passes
+from tests.support.scans import assert_close, both_passes, desc_of
 from tests.support.zoo import zoo_desc
 
 
@@ -23,6 +24,25 @@ def test_both_passes(name, options, monkeypatch):
     for way in Partition(shards=threads), Partition(parts=threads):
         asked = []
         monkeypatch.setattr(program, "best_partition", lambda *_, w=way, a=asked: a.append(w) or w)
-        monkeypatch.setattr(jit, "_lowered", jit._OnTheEngine)  # plans of its own
+        monkeypatch.setattr(
+            jit, "_lowered", lambda *a: jit._OnTheEngine(*a[:2])
+        )  # plans of its own
         assert_close(both_passes(desc, arguments, seeds, "jit"), want)
         assert asked
+
+
+@pytest.mark.parametrize("T", [17, 32, 49])
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "with_lengths": True}])
+def test_a_large_state_is_saved_once_a_chunk(options, T, monkeypatch):
+    def step(x, context, S, count, W):
+        key = np.tanh(x @ W + context)
+        S = 0.9 * S + key[:, :, None] * x[:, None] / (1 + count[:, None] % 2)
+        return {"S": S, "count": count + 1, "y": np.einsum("ni,nij->nj", key, S)}
+
+    shapes = {"x": (36,)}, {"S": (36, 36), "count": ("s64", 1)}, {"W": (36, 36)}, {"context": (36,)}
+    desc = desc_of(step, *shapes, T=T, MB=3, **options)
+    every_step = pydnn.scan_fwd_pd(desc, "forward_training").ws_size
+    monkeypatch.setattr(jit, "_MOST_HISTORY_BYTES", 0)
+    assert pydnn.scan_fwd_pd(desc, "forward_training").ws_size < every_step / 8
+    arguments, seeds = ({n: guarded(x) for n, x in f(desc).items()} for f in (draw, draw_seeds))
+    assert_close(*(both_passes(desc, arguments, seeds, impl) for impl in ("jit", "ref")))

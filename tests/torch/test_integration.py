@@ -269,9 +269,26 @@ def test_convert_a_parametrized_layer():
 
 def test_convert_names_what_it_leaves():
     class Custom(torch.nn.GRU):
-        pass
+        def forward(self, x):
+            return torch.nn.GRU.forward(self, x)
 
-    with pytest.warns(UserWarning, match="rnn: not converted, since Custom is a subclass"):
+    with pytest.warns(UserWarning, match="rnn: not converted, since the forward of Custom"):
         assert type(convert(Tagger(Custom(4, 6))).rnn) is Custom
     with pytest.raises(pydnn.InvalidArguments, match=r"model: expected a torch\.nn\.Module"):
         convert({})
+
+
+class Scaled(torch.nn.LSTM):
+    def forward(self, x, scale=2):
+        return scale * super().forward(x)[0]
+
+
+def test_a_subclass_keeps_its_behaviour_its_pickles_and_its_way_back(monkeypatch):
+    layer, x, calls = Scaled(4, 6), torch.randn(5, 3, 4), []
+    want, forward = layer(x, 3), pydnn.torch.LSTM.forward
+    monkeypatch.setattr(pydnn.torch.LSTM, "forward", lambda *a: calls.append(1) or forward(*a))
+    convert(layer)
+    for each in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        assert isinstance(each, Scaled) and repr(each) == "Scaled(4, 6)"
+        torch.testing.assert_close(each(x, 3), want)
+    assert len(calls) == 3 and type(pydnn.torch.revert(layer)) is Scaled

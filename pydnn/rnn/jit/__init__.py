@@ -9,6 +9,7 @@ from pydnn.core.dtypes import DataType
 from pydnn.core.errors import Unimplemented
 from pydnn.core.signature import Slot
 from pydnn.lower.scans import PanelLayout
+from pydnn.rnn.jit.doubles import DoubleGrid
 from pydnn.rnn.jit.equations import layer_of
 from pydnn.rnn.jit.grid import Grid
 from pydnn.rnn.problem import RnnProblem
@@ -17,8 +18,9 @@ from pydnn.rnn.tensors import MATRICES
 
 class JitRnn(JitImplementation[RnnProblem]):
     def __init__(self, problem: RnnProblem) -> None:
-        if problem.desc.dtype is DataType.f64:
-            raise Unimplemented("src_layer: expected a type of at most 32 bits, got f64")
+        sizes = problem.desc.sizes
+        if problem.desc.dtype is DataType.f64 and sizes.SIC != sizes.DIC:
+            raise Unimplemented(f"src_iter: expected {sizes.DIC} channels in f64, got {sizes.SIC}")
         problem.require_32_bit_sums()
         super().__init__(problem)
 
@@ -35,6 +37,10 @@ class JitRnn(JitImplementation[RnnProblem]):
 @functools.lru_cache(128)
 def _lowered(problem: RnnProblem, isa: Isa) -> tuple[dict[str, PanelLayout | None], TensorPlans]:
     """For all T and MB."""
+    if problem.desc.dtype is DataType.f64:
+        double = functools.partial(DoubleGrid, problem)
+        plans = TensorPlans(problem.slots(), lambda p: double(p).commands(), isa, ("T", "N"))
+        return dict.fromkeys(MATRICES), plans
     layer, layouts = layer_of(problem, isa.geometry), {}
     for name in MATRICES:
         if md := getattr(problem.desc, name):

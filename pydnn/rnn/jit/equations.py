@@ -34,7 +34,7 @@ from pydnn.rnn.kinds import CellKind
 from pydnn.rnn.problem import SCALINGS, RnnProblem
 from pydnn.rnn.tensors import DESTINATIONS, WEIGHTS
 
-_KINDS: dict[CellKind, Kind] = {
+KINDS: dict[CellKind, Kind] = {
     CellKind.vanilla_rnn: "rnn",
     CellKind.lstm: "lstm",
     CellKind.gru: "gru",
@@ -102,7 +102,7 @@ class _Equations:
         }
         _, _, _, _, SIC, DHC, DIC = desc.sizes
         self.parameters["dst_layer"] = parameter("dst_layer", (ROWS, DIC))
-        weights = self._weights()
+        weights = weights_of(self.parameters)
         self._cell = cell = self._narrow_cell(weights, format)
 
         first = self.parameters.get("src_iter", full((ROWS, SIC), 0))
@@ -159,13 +159,6 @@ class _Equations:
             writes.append(Write(parameter("ws_grid", step.grid.shape), step.grid))
         return writes
 
-    def _weights(self) -> Weights:
-        W, U, b, peephole = (
-            _by_gate(self.parameters[name]) if name in self.parameters else ()
-            for name in ("weights_layer", "weights_iter", "bias", "weights_peephole")
-        )
-        return Weights(W, U, b, peephole, self.parameters.get("weights_projection"))
-
     def _narrow_cell(self, weights: Weights, format: WeightFormat) -> _NarrowCell:
         desc, attr = self._desc, self._problem.attr
         is_exact = attr.exact_state and not desc.dtype.is_float
@@ -175,7 +168,7 @@ class _Equations:
             "operand": desc.dtype,
         }
         cell = _NarrowCell(
-            _KINDS[desc.cell],
+            KINDS[desc.cell],
             [self._function(index, function) for index, function in enumerate(desc.functions)],
             None if desc.clip is None else self._number("clip", desc.clip),
             desc.input_forget,
@@ -209,6 +202,14 @@ class _Equations:
     def _number(self, name: str, value: ArrayLike) -> Node:
         self.numbers[name] = constant(value, np.float32)
         return parameter(name, self.numbers[name].shape)
+
+
+def weights_of(parameters: Mapping[str, Node]) -> Weights:
+    W, U, b, peephole = (
+        _by_gate(parameters[name]) if name in parameters else ()
+        for name in ("weights_layer", "weights_iter", "bias", "weights_peephole")
+    )
+    return Weights(W, U, b, peephole, parameters.get("weights_projection"))
 
 
 def _by_gate(weight: Node) -> list[Node]:

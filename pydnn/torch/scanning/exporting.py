@@ -35,7 +35,7 @@ from pydnn.torch.scanning.tape import (
 )
 from pydnn.torch.scanning.trees import filled, leaves, mapped
 
-_WATCHED_STEPS = 8
+_WATCHED_STEPS = 4
 
 _units: list[object] = []
 """A traced graph points at the functions that it calls, and does not keep them alive."""
