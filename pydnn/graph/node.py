@@ -253,7 +253,9 @@ def full(shape: Iterable[Dim], number: float, dtype: DTypeLike = F32) -> Node:
 def elementwise(op: str, *operands: Operand, **attrs: Any) -> Node:
     """Operands are broadcast against each other. Numbers take the type of the last node."""
     nodes = [x for x in operands if isinstance(x, Node)]
-    shape, dtype = common_shape([x.shape for x in nodes]), nodes[-1].dtype
+    shape, dtype = nodes[0].shape, nodes[-1].dtype
+    if any(x.shape != shape for x in nodes):
+        shape = common_shape([x.shape for x in nodes])
     inputs = [broadcast(x if isinstance(x, Node) else constant(x, dtype), shape) for x in operands]
     node = apply(op, *inputs, **attrs)
     for side, neutral in _NEUTRAL.get(op, ()):

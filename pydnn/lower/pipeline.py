@@ -17,7 +17,7 @@ from pydnn.graph.passes.indexing import indices_as_views
 from pydnn.graph.passes.merging import merge_products
 from pydnn.graph.passes.mirrors import fold_mirrored_filters
 from pydnn.graph.passes.pools import fit_convolutions_to_pools
-from pydnn.graph.passes.slices import sink_slices
+from pydnn.graph.passes.slices import crop_products, join_pads, sink_slices
 from pydnn.graph.passes.unrolling import inline_single_steps
 from pydnn.graph.passes.winograd import winograd_convolutions
 from pydnn.lower.nests.context import Context
@@ -41,7 +41,9 @@ def prepared(
         indices_as_views,
         crop_convolutions,
         fold_mirrored_filters,
+        join_pads,
         sink_slices,
+        crop_products,
         functools.partial(fold_scales, fpmath=fpmath),
         merge_products,
         fit_convolutions_to_pools,

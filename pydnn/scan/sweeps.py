@@ -209,31 +209,41 @@ class Sweeps:
 
 class _WeightSums:
     """Gradients that all steps add to. A product of few terms, or a scatter, is done once for all
-    steps at the end. Other terms are added as the steps go."""
+    steps at the end. So is a sum over the rows, which would make threads wait for each other at
+    every step. Other terms are added as the steps go."""
 
     def __init__(self, terms: Mapping[Node, Node], rows: Dim) -> None:
         self.carried: list[tuple[Node, Node, Node]] = []
         self.factors: list[Node] = []
         """What the sweep collects for the end."""
-        self._owners: list[Node] = []
+        self._closing: list[tuple[Node, Node, Node]] = []
+        """For each carried value: its owner, a term, and the node in that whose total it is."""
         self._deferred: list[tuple[Node, Node]] = []
         for x, gradient in terms.items():
-            total = like(x, f"%total{len(self.carried)}")
             others = []
             for term in terms_of(gradient):
                 if factors := _factors(term, rows):
                     self._deferred.append((x, term))
                     self.factors += factors
+                elif _sums_rows(core := _core(term), rows):
+                    self._carry(x, term, core.inputs[0])
                 else:
                     others.append(term)
             if others:
-                self._owners.append(x)
-                self.carried.append((total, _zeros(x), total + sum(others[1:], others[0])))
+                self._carry(x, total := sum(others[1:], others[0]), total)
+
+    def _carry(self, owner: Node, term: Node, part: Node) -> None:
+        total = like(part, f"%total{len(self.carried)}")
+        self.carried.append((total, _zeros(part), total + part))
+        self._closing.append((owner, term, part))
 
     def totals(self, lasts: Sequence[Node], stacks: Sequence[Node]) -> list[tuple[Node, Node]]:
         """Pairs of a value and a part of its gradient."""
         merged = (G.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) for x in stacks)
-        found = [*zip(self._owners, lasts, strict=True)]
+        found = [
+            (x, replaced([term], {part: last})[0])
+            for (x, term, part), last in zip(self._closing, lasts, strict=True)
+        ]
         for x, term in self._deferred:
             core, first, second = _core(term), next(merged), next(merged)
             is_product = core.op == "matmul"
@@ -246,8 +256,12 @@ class _WeightSums:
         return found
 
 
+def _sums_rows(x: Node, rows: Dim) -> bool:
+    return x.op == "sum" and x.attrs["axes"] == (0,) and x.inputs[0].shape[0] == rows
+
+
 def _core(term: Node) -> Node:
-    while term.op in ("reshape", "transpose", "pad"):
+    while term.op in ("reshape", "transpose") or (term.op == "pad" and term.attrs["value"] == 0):
         term = term.inputs[0]
     return term
 

@@ -155,17 +155,22 @@ def _with_outputs(cell: TracedCell, more: Mapping[str, G.Node]) -> TracedCell:
 
 
 def _retyped(cell: TracedCell, real: np.dtype[np.floating]) -> TracedCell:
-    graph, new = cell.step.graph, dict[G.Node, G.Node]()
+    with G.for_any_rows():
+        return replace(cell, step=G.Step.of(_in_type(cell.step.graph, real), cell.step.counts))
+
+
+def _in_type(graph: G.Graph, real: np.dtype[np.floating]) -> G.Graph:
+    new: dict[G.Node, G.Node] = {}
     for node in in_order([*graph.inputs, *graph.outputs]):
         inputs = [new[x] for x in node.inputs]
-        if node.dtype.kind != "f" or node.op not in ("parameter", "constant", "cast"):
-            with G.for_any_rows():
-                new[node] = node.on(*inputs)
+        if "rule" in node.attrs:
+            new[node] = G.apply(node.op, *inputs, rule=_in_type(node.attrs["rule"], real))
+        elif node.dtype.kind != "f" or node.op not in ("parameter", "constant", "cast"):
+            new[node] = node.on(*inputs)
         elif node.op == "parameter":
             new[node] = G.parameter(node.attrs["name"], node.shape, real)
+        elif node.op == "cast":
+            new[node] = G.cast(inputs[0], real)
         else:
-            new[node] = (
-                G.cast(inputs[0], real) if inputs else G.constant(node.attrs["value"].array, real)
-            )
-    body = G.Graph(tuple(new[x] for x in graph.inputs), tuple(new[y] for y in graph.outputs))
-    return replace(cell, step=G.Step.of(body, cell.step.counts))
+            new[node] = G.constant(node.attrs["value"].array, real)
+    return G.Graph(tuple(new[x] for x in graph.inputs), tuple(new[y] for y in graph.outputs))

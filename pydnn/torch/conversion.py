@@ -95,7 +95,7 @@ def _converted(original: type) -> type | None:
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         """A pickle cannot find this class by its name."""
-        return new_converted, (original,), self.__getstate__()
+        return new_converted, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     members = {"__reduce_ex__": reduce, "__module__": original.__module__, "_original": original}
     return type(original.__name__, (original, _OURS[theirs]), members)

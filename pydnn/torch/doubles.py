@@ -14,10 +14,13 @@ from pydnn.torch.scanning import compiled
 from pydnn.torch.schedules import step_of
 from pydnn.torch.stack import Stack
 
+_LEAST_STEPS = 4
+"""Fewer do not repay laying the weights out."""
+
 
 def run(stack: Stack, packing: PackedRows | None, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     full, places = equations.with_states(stack, packing, tensors), stack.state_places
-    if 0 in full[0].shape:
+    if 0 in full[0].shape or (packing.sizes if packing else full[0].shape)[0] < _LEAST_STEPS:
         return equations.compute(stack, packing, tensors)
     (x, *shared), firsts, parameters = full[: places.start], full[places], full[places.stop :]
     is_real = lengths = None

@@ -51,9 +51,41 @@ def loop(x, y):
     return G.loop(body, [G.constant(True), G.constant(0, "f"), x])[2]
 
 
-def filtered(x, is_transposed):
-    image = G.reshape(x, (1, *x.shape))
-    return G.conv(image, weights(3, 3, 2), [1], [1], [(1, 0)], 1, is_transposed)
+def filtered(x, y, is_transposed):
+    """In a step, filters belong to no row."""
+    image = G.stack([x, y], 1)
+    filters = G.cast(weights(2, 2, 3), x.dtype)
+    if x.shape[0] != G.ROWS:
+        filters = filters * G.reshape(G.narrow(y, 1, 0, 1), (1, 1, 3))
+    return G.conv(image, filters, [1], [1], [(1, 0)], 1, is_transposed)
+
+
+def scattered(x, y):
+    columns = G.transposed(G.concat([x, y, x], 1))
+    return G.transposed(G.scatter(columns, indices(3), G.narrow(columns, 0, 0, 3), "add"))
+
+
+def sweep(x, y):
+    frame, total = (G.parameter(name, x.shape[1:]) for name in ("frame", "total"))
+    start = G.reshape(G.narrow(y, 0, 0, 1), total.shape)
+    return G.sweep(3, {frame: x}, {total: (start, frame - total)}, [frame * total], True)[1][0]
+
+
+def solved(x, y):
+    """Three systems in each row, whose first pivot is small."""
+    a, b = (G.tanh(G.where(z.equals(z), z, 0)) for z in (x, y))
+    matrices = G.stack([G.stack([a, b + 3], 2), G.stack([a * b - 3, b], 2)], 2)
+    return G.solve(matrices, G.reshape(G.stack([b, a], 2), (*x.shape, 2, 1)))
+
+
+def surrogate(x, y, is_general):
+    """Its rule is the true derivative, which finite differences can see."""
+    seed = G.parameter("seed", x.shape, x.dtype)
+    if is_general:
+        return G.surrogate(
+            G.detach(G.cumsum(x, 1)), x, seed, G.gradients([(G.cumsum(x, 1), seed)], [x])[0], [x]
+        )
+    return G.surrogate(G.detach(x * x), x, seed, 2 * x * seed, [x])
 
 
 UNARY = """negative abs sign exp expm1 log log1p sqrt root sin cos atan erf tanh logistic softplus
@@ -63,7 +95,10 @@ BINARY = "add subtract multiply divide maximum minimum power less less_equal equ
 CASES = {
     **{op: lambda x, y, op=op: G.apply(op, x) for op in UNARY.split()},
     **{op: lambda x, y, op=op: G.apply(op, x, y) for op in BINARY.split()},
-    **{op: lambda x, y, op=op: G.apply(op, whole(x), whole(y)) for op in ("quotient", "remainder")},
+    **{op: lambda x, y, op=op: G.apply(op, whole(x), whole(y)) for op in ["quotient"]},
+    "remainder": lambda x, y: (
+        G.remainder(3 * x, abs(y) + 1) + G.cast(G.remainder(whole(x), whole(y)), x.dtype)
+    ),
     **{op: lambda x, y, op=op: G.apply(op, x > 0, y > 0) for op in ("and", "or", "xor")},
     **{op: lambda x, y, op=op: G.reduce(op, x, [1]) for op in ("sum", "prod", "max", "min")},
     "not": lambda x, y: ~(x < y),
@@ -82,12 +117,16 @@ CASES = {
     "windows": lambda x, y: G.windows(x, 0, 2),
     "concat": lambda x, y: G.concat([x, y, x], 1),
     "pad": lambda x, y: G.pad(x, [(0, 0), (2, 1)], -1),
-    "gather": lambda x, y: G.gather(x, indices(4), 0),
-    "scatter": lambda x, y: G.scatter(x, indices(3), y, "add"),
+    "gather": lambda x, y: G.gather(G.concat([x, y, x], 1), indices(4), 1),
+    "scatter": scattered,
     "cumsum": lambda x, y: G.cumsum(x, 1),
     "matmul": lambda x, y: x @ G.cast(weights(x.shape[1], x.shape[1]), x.dtype),
-    "conv": lambda x, y: filtered(x, False),
-    "conv_transpose": lambda x, y: filtered(x, True),
+    "conv": lambda x, y: filtered(x, y, False),
+    "conv_transpose": lambda x, y: filtered(x, y, True),
+    "solve": solved,
+    "surrogate": lambda x, y: surrogate(x, y, False),
+    "general_surrogate": lambda x, y: surrogate(x, y, True),
+    "sweep": sweep,
     "scan": scan,
     "branch": branch,
     "loop": loop,
@@ -172,7 +211,8 @@ def test_derivative(op):
 def scan_over(op, name):
     """A cell whose only path to x leads through the operator. `name` keeps caches apart."""
     x, h = (G.parameter(each, (G.ROWS, 5), "d") for each in (name, "h"))
-    y = CASES[op](x, h)
+    with G.for_any_rows():
+        y = CASES[op](x, h)
     step = G.Step((x,), (h,), (), (), (h,), (y,))
 
     def function(**tensors):

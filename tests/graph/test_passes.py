@@ -12,7 +12,7 @@ from pydnn.graph.passes.indexing import indices_as_views
 from pydnn.graph.passes.merging import merge_products
 from pydnn.graph.passes.mirrors import fold_mirrored_filters
 from pydnn.graph.passes.pools import fit_convolutions_to_pools
-from pydnn.graph.passes.slices import sink_slices
+from pydnn.graph.passes.slices import crop_products, join_pads, sink_slices
 from pydnn.graph.passes.unrolling import inline_single_steps
 from pydnn.graph.passes.winograd import winograd_convolutions
 from pydnn.lower.nests.passes.products import products_on_panels
@@ -215,3 +215,22 @@ def test_winograd_s_form_takes_16_products_for_4_outputs():
     changed, arrays = winograd_convolutions(graph), random_inputs(graph)
     assert shapes_of("matmul", changed) == [(1, 10, 4, 4, 11, 30)]
     assert_same(G.evaluate(changed, arrays), G.evaluate(graph, arrays))
+
+
+def test_padded_parts_that_are_added_are_concatenated():
+    def function(a, b):
+        parts = [G.pad(x, [(0, 0), (n, 7 - n)]) for x, n in ((a, 6), (b, 0), (a, 2))]
+        return sum(parts[1:], parts[0])
+
+    check(join_pads, graph_of(function, (3, 2), (3, 2)), "pad pad add pad add", "concat")
+    overlapping = graph_of(lambda a: G.pad(a, [(1, 0)]) + G.pad(a, [(0, 1)]), (3,))
+    check(join_pads, overlapping, "pad pad add", "pad pad add")
+
+
+def test_a_product_computes_only_the_columns_that_are_read():
+    graph = graph_of(lambda x: G.narrow(G.transposed(x @ weights(4, 9)), 0, 2, 3), (5, 4))
+    assert shapes_of("matmul", check(crop_products, graph, "matmul", "matmul")) == [(5, 3)]
+    graph = graph_of(lambda x: G.narrow(conv(x, weights(6, 2, 3)), 1, 4, 2), (1, 2, 8))
+    assert shapes_of("conv", check(crop_products, graph, "conv", "conv")) == [(1, 2, 6)]
+    shared = graph_of(lambda x: G.split(x @ weights(4, 9), [2, 7], 1), (5, 4))
+    assert crop_products(shared) is shared

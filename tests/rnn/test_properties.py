@@ -1,9 +1,10 @@
 """Any valid descriptor, in any layout."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import pydnn
 from pydnn import MemoryDesc, RnnDesc
 from pydnn.rnn.activations import PARAMETERS
 from pydnn.testing.data import generate
@@ -66,6 +67,21 @@ def test_jit_equals_ref(desc, seed):
         assert got[name].strides == values.strides
         atol = 1e-5 * np.abs(values).max(initial=1)
         np.testing.assert_allclose(got[name], values, 0, atol, False, name)
+
+
+@settings(max_examples=examples(25))
+@given(descriptors(["f64"]), st.integers(0, 1000))
+def test_the_jit_in_f64_equals_ref_and_leaves_its_workspace(desc, seed):
+    assume(desc.sizes.SIC == desc.sizes.DIC)
+    inputs, diff_dst, _ = generate(desc, seed)
+    got, want = (train(desc, inputs, diff_dst, impl) for impl in ("jit", "ref"))
+    fwd_pd = pydnn.rnn_fwd_pd(desc, "forward_training", impl="jit")
+    dst, backward = fwd_pd.create().execute(**inputs), pydnn.rnn_bwd_pd(fwd_pd, impl="ref")
+    for name, values in [
+        *got.items(),
+        *backward.create().execute(**inputs, **dst, **diff_dst).items(),
+    ]:
+        np.testing.assert_allclose(values, want[name], 1e-10, 1e-11, False, name)
 
 
 @settings(max_examples=examples(30))

@@ -1,4 +1,4 @@
-"""Each of NumPy's spellings means, once traced, what it means in a loop. f64 compiles nothing."""
+"""Each of NumPy's spellings means, once traced, what it means in a loop."""
 
 # ruff: noqa: E501
 
@@ -38,6 +38,16 @@ np.broadcast_to(b, h.shape) * np.ones_like(x) + np.zeros_like(h) + np.full_like(
 np.broadcast_to(h[:, None], M.shape) * np.logaddexp(b, 0) + np.outer(b[:2], b) / np.linalg.norm(W)
 (n[:, None] + 1) * x + (n > 1)[:, None] * h + (n * n).astype(np.float32)[:, None] + (n[:, None] == np.arange(H))
 sum(np.tanh(h @ W * k) for k in range(3))
+np.floor(3 * x) * h + np.ceil(3 * x) + np.trunc(3 * x) + np.round(x, 1) + x.round() + x % 0.3 + h // 0.3 + (n % 3 + n // 2)[:, None]
+np.tan(x) + np.arctan(x) + np.arctan2(x, h - 0.5) + np.arcsin(x / 2) + np.arccos(x / 2) + np.arctanh(x / 2) + np.hypot(x, h)
+np.log2(h) + np.log10(h) + np.exp2(x) + sp.logit(sp.expit(x)) + np.isinf(x) + np.isfinite(x) + (x > 0).any(1, keepdims=True) + np.all(M > 0.3, 1)
+np.cumsum(x, 1) + h.argmax(1)[:, None] + np.argmin(M, 1) + np.roll(h, 1, 1) + np.roll(M, (1, -1), (1, 2))[:, 0]
+np.pad(x, [(0, 0), (1, 2)], constant_values=2) + np.pad(h, [(0, 0), (3, 0)], "reflect") + np.pad(h, [(0, 0), (2, 1)], "wrap")
+x @ (np.diag(b) + np.tril(W) + np.triu(W, 1) + np.diag(W, 1).sum()) + M.diagonal(1, 1, 2).sum(1, keepdims=True)
+W[n] + h[:, [3, 0, 0, -1]] + np.take(TABLE, n)[:, None] + h[np.arange(len(h)), n][:, None] + M[:, 1, [0, 1, 1, 2]]
+np.take_along_axis(M, x.argmax(1)[:, None, None], 2)[..., 0] + R[n % 2, :, 0] + M[:, [0, 1], [1, 2]]
+np.linalg.solve(M @ M.mT + np.eye(2), M).sum(1) + x @ np.linalg.inv(W + 3 * np.eye(H)) + np.linalg.solve(M @ M.mT + np.eye(2), b[:2]).sum(1, keepdims=True)
+np.abs((x + 1j * h) @ (W - 2j)) + np.angle(h + x * 1j) + (np.exp(1j * x) / (h + 1j)).conj().imag + np.einsum("ni,ij,nj->n", x, W, h)[:, None]
 x > h
 np.broadcast_to(b, h.shape)
 x

@@ -30,6 +30,12 @@ UNARY = [
     lambda a: (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 0.1),
     lambda a: a / (1 + np.linalg.norm(a, axis=1, keepdims=True)),
     lambda a: (e := np.exp(a - a.max(1, keepdims=True))) / e.sum(1, keepdims=True),
+    lambda a: np.roll(a, 2, 1),
+    lambda a: np.tan(np.tanh(a)) - np.arctan(a),
+    lambda a: np.arcsin(np.tanh(a) / 2) + np.log2(1 + a * a),
+    lambda a: a - 0.2 * np.floor(a + 0.3) + 0.1 * np.round(a) * np.ceil(a / 3 + 0.1),
+    lambda a: np.pad(a, [(0, 0), (1, 0)], "edge")[:, :-1],
+    lambda a: (np.exp(1j * a) / (2 + a * 1j)).imag,
 ]
 BINARY = [
     lambda a, b: 0.7 * a + 0.5 * b,
@@ -41,6 +47,24 @@ BINARY = [
     lambda a, b: np.minimum(a, 0.9 * b),
     lambda a, b: np.logaddexp(a, b) - 0.7,
     lambda a, b: np.where((a > 0.1) | ~(b < 0.4), a, b),
+    lambda a, b: np.arctan2(a, 1 + b * b),
+]
+# The engine for recurrences takes none of these.
+SWEPT = [
+    lambda a, b: np.tanh(np.cumsum(a, 1) / a.shape[1]),
+    lambda a, b: (
+        a - np.take_along_axis(b, (a + 0.01 * np.arange(a.shape[1])).argmax(1)[:, None], 1)
+    ),
+    lambda a, b: a[:, np.arange(a.shape[1]) // 2] * np.tanh(b),
+    lambda a, b: np.linalg.solve(
+        3 * np.eye(2) + np.tanh(a[:, :1, None]) * [[1], [-1]], np.stack([a, b], 1)
+    )[:, 0],
+    lambda a, b: (
+        (np.stack([a, b] * 4, 2) @ np.tanh(b[:, :1, None] * np.arange(64).reshape(8, 8) / 64)).mean(
+            2
+        )
+        / 4
+    ),
 ]
 REDUCTIONS = [np.mean, np.max, np.min, np.var, lambda a, *args, **o: np.tanh(a.sum(*args, **o))]
 
@@ -48,7 +72,8 @@ REDUCTIONS = [np.mean, np.max, np.min, np.var, lambda a, *args, **o: np.tanh(a.s
 class _Builder:
     """One run of a step. It makes the same choices each time, and notes the weights it needs."""
 
-    def __init__(self, seed, tensors, widths):
+    def __init__(self, seed, tensors, widths, is_swept):
+        self.is_swept = is_swept
         self.rng, self.tensors, self.widths, self.shapes = random.Random(seed), tensors, widths, {}
         self.pool = [tensors[name] for name in ("x", "context", "h", "c") if name in tensors]
 
@@ -77,6 +102,8 @@ class _Builder:
         rng, a = self.rng, self.pick()
         width, other = a.shape[1], rng.choice(self.widths)
         heads = next((n for n in (3, 2) if width % n == 0), 1)
+        if self.is_swept and rng.random() < 0.3:
+            return [rng.choice(SWEPT)(a, self.of_width(width))]
         match rng.randrange(13):
             case 0 | 1:
                 return [rng.choice(UNARY)(a)]
@@ -125,7 +152,7 @@ class _Builder:
         return results | {f"y{i}": self.pick() for i in range(self.rng.randint(0, 2))}
 
 
-def random_desc(seed, lanes=16, length=6, **options):
+def random_desc(seed, lanes=16, length=6, is_swept=False, **options):
     rng = random.Random(seed)
     edges = [1, 3, lanes - 1, lanes, lanes + 2, 2 * lanes, 2 * lanes + 1, 3 * lanes]
     widths = rng.sample(edges, 2)
@@ -139,13 +166,13 @@ def random_desc(seed, lanes=16, length=6, **options):
     rows = {"context": (rng.choice(widths),)} if rng.random() < 0.4 else {}
 
     def step(**tensors):
-        return _Builder(seed, tensors, widths).results(length)
+        return _Builder(seed, tensors, widths, is_swept).results(length)
 
     shapes = {
         name: shape[name in ("flag", "count") :] for name, shape in (inputs | states | rows).items()
     }
     builder = _Builder(
-        seed, {name: np.zeros((1, *shape)) for name, shape in shapes.items()}, widths
+        seed, {name: np.zeros((1, *shape)) for name, shape in shapes.items()}, widths, is_swept
     )
     builder.results(length)
     drawn = {"T": rng.choice([1, 2, 7]), "MB": rng.choice([1, 2, 7, 13])}

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from pydnn.torch import scan
 from pydnn.torch.scanning import compiled as execution
+from pydnn.torch.scanning import recorder
 from tests.support.torch_scans import assert_as_loop, compiled, drawn, loop, with_gradients
 
 T, N, H = 6, 3, 4
@@ -323,6 +324,27 @@ def test_a_closed_over_tensor_of_changing_length_is_compiled_twice(monkeypatch):
 
         assert_as_loop(step, drawn(N, H), drawn(T, N, H), [memory, *score.parameters()])
     assert len(cells) <= 3  # the number in the scores becomes a weight on the way
+
+
+def test_a_new_length_is_not_even_worked_out_unless_the_step_cuts_it(monkeypatch):
+    def problem(length, most=None):
+        memory = drawn(N, length, H)
+
+        def step(h, x):
+            scores = (memory @ h[..., None]).softmax(1)
+            shares = scores if most is None else scores[:, :most].mean(1, keepdim=True)
+            return ((x + (shares * memory).sum(1)).tanh(),) * 2
+
+        return step, drawn(N, H), drawn(T, N, H), [memory]
+
+    for length in 20, 21, 22:
+        assert_as_loop(*problem(length))
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder, "worked_out", None)
+        for length in 23, 2, H, 100:
+            assert_as_loop(*problem(length))
+    for length in 1, 20, 21, 22, 30, 5:
+        assert_as_loop(*problem(length, 25))
 
 
 def test_a_step_that_mixes_its_rows_is_compiled_twice_for_all_batches(monkeypatch):

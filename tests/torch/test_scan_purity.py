@@ -313,3 +313,15 @@ def test_a_copy_that_is_overwritten_and_then_written_through_a_view():
         return h, z
 
     assert_as_loop(step, drawn(N, H), drawn(T, N, H), scan=scan)
+
+
+def test_a_closed_over_tensor_on_the_left_is_no_cause_to_watch_again(monkeypatch):
+    w, h, xs = drawn(H), drawn(N, H), drawn(T, N, H)
+
+    def step(h, x):
+        y = w * h + (w + x) + (w - x) * (w == x) + w / (2 + x * x) * (w < h) + w.abs() ** x
+        return y.tanh(), w @ y.T
+
+    compiled(step, h, xs)
+    monkeypatch.setattr(watching.CheckedTape, "record", None)
+    assert_as_loop(step, h, xs, [w])

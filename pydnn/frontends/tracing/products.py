@@ -13,7 +13,7 @@ import numpy as np
 
 import pydnn.graph as G
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.sizes import Dim
+from pydnn.core.sizes import Dim, example
 from pydnn.frontends.einsum import parsed
 from pydnn.frontends.tracing.refusal import Refusal, mixing
 from pydnn.frontends.tracing.shapes import expand_dims, size_along, squeeze
@@ -41,7 +41,7 @@ class _Subscripted(NamedTuple):
 
     def size(self, labels: Labels) -> int:
         """Of the elements along these, in one row."""
-        return math.prod(int(self.sizes[x]) for x in labels if x != _ROW)
+        return math.prod(example(self.sizes[x]) for x in labels if x != _ROW)
 
     def arranged(self, *groups: Labels) -> Node:
         """With one axis for each group of labels. A label that it lacks has size 1."""

@@ -82,9 +82,12 @@ def place_of_function(function: Callable[..., object]) -> str:
     return repr(function)
 
 
+def place_of_error(error: Exception) -> str | None:
+    return _first_of_user(reversed([*traceback.walk_tb(error.__traceback__)]))
+
+
 def located(error: Exception, step: Callable[..., object]) -> Refusal:
     """An error from tracing, at the user's innermost line, or else where the step starts."""
     if isinstance(error, Refusal) and error.place:
         return error
-    frames = reversed([*traceback.walk_tb(error.__traceback__)])
-    return Refusal(str(error), _first_of_user(frames) or place_of_function(step))
+    return Refusal(str(error), place_of_error(error) or place_of_function(step))

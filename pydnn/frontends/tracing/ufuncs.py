@@ -34,6 +34,11 @@ def _logical(function: Callable[..., Node]) -> Callable[..., Node]:
     return lambda *nodes: function(*(G.cast(x, G.BOOL) for x in nodes))
 
 
+def _equal(a: Node, b: Node) -> Node:
+    """Python may swap the operands, and the graph must not depend on that."""
+    return Node.equals(*sorted((a, b), key=lambda x: x.digest))
+
+
 def _rounding(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
     return lambda x: function(x) if x.dtype.kind == "f" else x
 
@@ -83,8 +88,8 @@ OF_ANY_TYPE: dict[str, Callable[..., Node]] = {
     "less_equal": _ordering(operator.le),
     "greater": _ordering(operator.gt),
     "greater_equal": _ordering(operator.ge),
-    "equal": Node.equals,
-    "not_equal": lambda a, b: ~a.equals(b),
+    "equal": _equal,
+    "not_equal": lambda a, b: ~_equal(a, b),
     "isnan": lambda x: ~x.equals(x),
     "isinf": _is_infinite,
     "isfinite": lambda x: x.equals(x) & ~_is_infinite(x),

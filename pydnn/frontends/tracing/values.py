@@ -248,9 +248,11 @@ def common_type(operands: Sequence[Operand], is_real: bool = False) -> list[Trac
 
 
 def converted(x: Traced, dtype: np.dtype[Any]) -> Traced:
+    dtype = x.batch.real if dtype.kind == "f" else dtype
     if dtype.kind == "c":
         return x if isinstance(x, Complex) else Complex(x, x.batch.constant(0.0))
-    dtype = x.batch.real if dtype.kind == "f" else dtype
+    if dtype == x.dtype:
+        return x
     if dtype not in (x.batch.real, G.BOOL, *INTEGERS):
         raise Refusal(f"a step has no {dtype} values; use floats, bool, int32 or int64")
     if x.node.op == "constant":

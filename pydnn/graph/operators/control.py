@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.core.sizes import Dim, guarding, substitute, symbol
+from pydnn.core.sizes import Dim, Guards, guarding, substitute, symbol
 from pydnn.graph.graph import Graph, closed
 from pydnn.graph.node import BOOL, S64, TABLE, Node, Operator, Type, apply, are_equal, require
 
@@ -21,14 +21,14 @@ ROWS = symbol("rows")
 """The size of axis 0 of every value in a step that belongs to rows. Around a product or a gather,
 that axis may be merged with the next ones."""
 
-_UNLIKE_ANY_SIZE = 2**31 - 1
+UNLIKE_ANY_SIZE = 2**31 - 1
 
 
-def for_any_rows(others: Sequence[str] = ()) -> AbstractContextManager[object]:
+def for_any_rows(others: Sequence[str] = ()) -> AbstractContextManager[Guards]:
     """Lets shape rules see that there are rows, and that these other symbols differ from them and
     from each other. The rules are asked again at the real numbers."""
     names = "rows", *others
-    return guarding({name: _UNLIKE_ANY_SIZE - 1000 * n for n, name in enumerate(names)})
+    return guarding({name: UNLIKE_ANY_SIZE - 1000 * n for n, name in enumerate(names)})
 
 
 def results(node: Node) -> list[Node]:

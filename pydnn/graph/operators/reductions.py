@@ -16,11 +16,13 @@ COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def reduce(op: str, x: Node, axes: Iterable[int]) -> Node:
-    node = apply(op, x, axes=tuple(sorted(axes)))
-    if x.size == 0:
+    if not (axes := tuple(sorted(axes))):
+        return x
+    node = apply(op, x, axes=axes)
+    if 0 in x.shape:
         return full(node.shape, identity(op, x.dtype), x.dtype)
-    long = tuple(axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
-    return apply(op, x, axes=long) if long else x
+    long = tuple(axis for axis in axes if x.shape[axis] != 1)
+    return node if long == axes else reduce(op, x, long)
 
 
 def identity(op: str, dtype: np.dtype[Any]) -> float:

@@ -49,7 +49,7 @@ def _pullback(
     return [g, new[rule.outputs[0]], *[None] * len(reads)]
 
 
-def _first(value: Any, *others: object, rule: object) -> Any:
+def _first(value: Any, *others: object, rule: object = None) -> Any:
     return value
 
 

@@ -45,7 +45,10 @@ def strided(
 
 
 def _reshape_type(x: Node, shape: Shape) -> Type:
-    is_right = all(size in x.shape or size >= 0 for size in shape) and equal(volume(shape), x.size)
+    is_right = all(size in x.shape or size >= 0 for size in shape) and (
+        [n for n in shape if n != 1] == [n for n in x.shape if n != 1]
+        or equal(volume(shape), x.size)
+    )
     require(is_right, "reshape", x, shape=list(shape))
     return Type(shape, x.dtype)
 
@@ -105,7 +108,9 @@ TABLE["broadcast"] = Operator(
 
 
 def transpose(x: Node, axes: Iterable[int]) -> Node:
-    node = apply("transpose", x, axes=(axes := tuple(axes)))
+    if (axes := tuple(axes)) == tuple(range(x.ndim)):
+        return x
+    node = apply("transpose", x, axes=axes)
     if x.op == "transpose":
         return transpose(x.inputs[0], (x.attrs["axes"][axis] for axis in axes))
     moved = [axis for axis in axes if x.shape[axis] != 1]

@@ -117,7 +117,7 @@ def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[R
 
 
 def _member(traced: Trace, history: History) -> Member:
-    if traced.paths:
+    if traced.paths or traced.cell.symbols:
         return Member(traced.cell)
     return history.family.member(traced.cell, not traced.layout.is_batched)
 
@@ -139,8 +139,8 @@ def _traced_at_once(
     request: Request, layout: RowAxes, history: History, snapshot: Snapshot
 ) -> Trace | None:
     """None, unless the step does what it did when it was watched."""
-    recorder, draws = Recorder(layout, code_of(request.step)), Draws(history.generators)
-    traced, is_unsettled = None, False
+    draws, free = Draws(history.generators), history.free
+    recorder, traced, is_unsettled = Recorder(layout, code_of(request.step), free), None, False
     try:
         traced = trace(request, layout, recorder, snapshot)
     except Exception as error:
@@ -148,10 +148,13 @@ def _traced_at_once(
     is_known = traced and _member(traced, history).cell in history.cells
     if is_known and not draws.have_happened() and not survivors(recorder.stand_ins):
         return traced
-    history.steps = history.steps if is_unsettled else 0
     snapshot.restore()
     if survivors(recorder.stand_ins, generation=2):
         raise InvalidArguments(f"{place_of_function(request.step)}: {KEEPS}")
+    if free and not is_unsettled:  # the step computes with its lengths, or has changed
+        history.free = {}
+        return _traced_at_once(request, layout, history, snapshot)
+    history.steps = history.steps if is_unsettled else 0
     return None
 
 

@@ -107,7 +107,10 @@ class _Body:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._given = tape, [*leaves(tape.given).values()]
         nexts = leaves(tape.returned[0])
-        self._results = [*map(nexts.get, leaves(tape.given[0])), *leaves(tape.returned[1]).values()]
+        self._results = [
+            *(nexts[path] for path in leaves(tape.given[0])),
+            *leaves(tape.returned[1]).values(),
+        ]
         if tape.kept or not all(type(x) is TapeSlot for x in (*self._given, *self._results)):
             raise Refusal("the step keeps its values, or its state is not made of tensors")
         self._calls, self.count = _repeated_calls(tape), len(self._results)
@@ -184,7 +187,8 @@ def _scripted(
         step = torch.jit.trace(lambda *x: body(*x), given, check_trace=False)  # type: ignore[no-untyped-call]
         counts = len(states), len(sequences), len(body.others), body.count - len(states)
         (unit := torch._C.CompilationUnit()).define(
-            _source(*counts), {"step": step, "torch": torch}.get
+            _source(*counts),
+            lambda name: {"step": step, "torch": torch}.get(name),  # type: ignore[arg-type, return-value]
         )
     finally:
         torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]

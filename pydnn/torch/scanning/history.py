@@ -15,6 +15,7 @@ from pydnn.scan.cell import TracedCell
 from pydnn.scan.families import Family
 from pydnn.torch.scanning.layout import Placement, RowAxes
 from pydnn.torch.scanning.modules import Attribute
+from pydnn.torch.scanning.surroundings import FreeLengths, free_lengths
 from pydnn.torch.scanning.tape import Step
 
 _VALUES = (Tensor, int, float, str, type(None), np.ndarray, np.generic)
@@ -35,6 +36,8 @@ class History:
         self.attributes: dict[Attribute, None] = {}
         """Where its modules store its values."""
         self.family = Family()
+        self.free: FreeLengths = {}
+        """A trace with these may give the family's general cell at once."""
         self.refusals = weakref.WeakKeyDictionary[TracedCell, str]()
         """Of a step that branches, by the cell of its first path."""
         self.generators: list[Any] = []
@@ -54,6 +57,7 @@ class History:
         return next((x for each in self.placements for x in layouts if x.placement == each), None)
 
     def add(self, cell: TracedCell, layout: RowAxes, steps: int) -> None:
+        self.free = free_lengths(cell) if cell.symbols and cell not in self.cells else self.free
         self.cells.add(cell)
         self.placements = [*dict.fromkeys([layout.placement, *self.placements])]
         self.steps = max(self.steps, steps)

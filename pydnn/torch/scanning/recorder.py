@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 import pydnn.graph as G
 from pydnn.core.recent import Recent
+from pydnn.core.sizes import guarding, substitute, symbols_in
 from pydnn.frontends.tracing.aliasing import Holder
 from pydnn.frontends.tracing.refusal import (
     MOST_OPERATIONS,
@@ -27,13 +28,14 @@ from pydnn.frontends.tracing.refusal import (
 from pydnn.frontends.tracing.values import SharedRows, Traced, detached, joined
 from pydnn.graph import Node
 from pydnn.graph.graph import base_of
+from pydnn.graph.operators.control import UNLIKE_ANY_SIZE
 from pydnn.torch.scanning import overriding, surrogates
 from pydnn.torch.scanning.branches import MOST_PATHS, Decision
 from pydnn.torch.scanning.composites import COMPOSITES, DRAWING, traced_through
 from pydnn.torch.scanning.draws import Draw, random_draw
 from pydnn.torch.scanning.layout import Axis, RowAxes, parameters_for
-from pydnn.torch.scanning.standins import LEFT_OVER, TYPES, StandIn, stand_in
-from pydnn.torch.scanning.surroundings import WRITE, Surroundings, as_rows
+from pydnn.torch.scanning.standins import LEFT_OVER, TYPES, Sizes, StandIn, stand_in
+from pydnn.torch.scanning.surroundings import WRITE, FreeLengths, Surroundings, as_rows
 from pydnn.torch.scanning.table import MEANINGS, Effect
 from pydnn.torch.scanning.tape import reads_only_forms
 from pydnn.torch.scanning.trees import leaves, mapped
@@ -70,19 +72,23 @@ def check_autocast() -> None:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, layout: RowAxes, code: object) -> None:
-        """`code` tells this step from others."""
+    def __init__(self, layout: RowAxes, code: object, free: FreeLengths) -> None:
+        """`code` tells this step from others. With `free` lengths, one memo serves them all."""
         real, rows = layout.real, layout.rows
         self.stand_ins: list[weakref.ref[Any]] = []
         self.rows, self._code, self._count = rows, code, _RowsWatch(rows)
         self.batch = SharedRows(real, self._count, lambda x, axis: as_rows(x.node, axis))
-        self.surroundings = Surroundings(real)
+        self.surroundings = Surroundings(real, free)
         self.draws: dict[tuple[int, Draw], tuple[Node, Axis]] = {}
         """The input that stands for each, by its number on a path."""
         self.is_over, self._is_batched = False, layout.is_batched
         self.needs_gradients = self._has_gradients = torch.is_grad_enabled()
         self._setting = real.char, rows == 1, torch.get_default_dtype()
         self.begin(())
+
+    @property
+    def sizes(self) -> Sizes:
+        return ("rows", self.rows), *self.surroundings.lengths.items()
 
     def end(self) -> None:
         """From now on, a stand-in that lives has been kept by the step."""
@@ -101,7 +107,8 @@ class Recorder(TorchFunctionMode):
         self._choices, self._operations, self._drawn = choices, 0, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options, is_varying = kwargs or {}, StandIn in types
+        # Some methods report only the type of their own tensor.
+        options, is_varying = kwargs or {}, StandIn in types or StandIn in map(type, args)
         if self._adopted and any(id(x) in self._adopted for x in leaves((args, options)).values()):
             args, options = mapped(lambda _, x: self._adopted.get(id(x), x), (args, options))
             is_varying = True
@@ -140,8 +147,14 @@ class Recorder(TorchFunctionMode):
             key = function, self._setting, detaches, *map(self._key, args)
             if options:
                 key += (*options, *map(self._key, options.values()))
-            if (outcome := _memo.get(key) or _memo.get((key, self.rows))) is None:
-                with torch._C.DisableTorchFunction(), G.for_any_rows():
+            outcome, lengths = (
+                _memo.get(key) or _memo.get((key, self.rows)),
+                self.surroundings.lengths,
+            )
+            if outcome is None or (
+                lengths and any(substitute(x, lengths) < 0 for x in outcome.guards)
+            ):
+                with torch._C.DisableTorchFunction():
                     return self._record_new(key, function, args, options, detaches)
             return self._results(outcome, function, args)
         except Refusal as refusal:
@@ -187,7 +200,7 @@ class Recorder(TorchFunctionMode):
         return x, key, *new
 
     def _results(self, outcome: Outcome, function: Any, args: tuple[Any, ...]) -> Any:
-        values, container, effect = outcome
+        values, container, effect, _ = outcome
         first: Any = args[0] if args else None
         if not self._has_gradients and torch.is_grad_enabled():
             self.with_own_gradients.update(x.key for x in values)
@@ -229,14 +242,18 @@ class Recorder(TorchFunctionMode):
             return self.record(function, *lifted)
         given = args
         if meaning.effect is Effect.write:
-            if detaches and not _is_detached(self.value(args[0])):
+            with G.for_any_rows([*self.surroundings.lengths]):
+                target = self.value(args[0])
+            if detaches and not _is_detached(target):
                 raise Refusal(WRITE)
             if type(args[0]) is not StandIn:  # the trial must not write into the real tensor
-                given = stand_in(self, Holder(self.value(args[0]))), *args[1:]
+                given = stand_in(self, Holder(target)), *args[1:]
         self._count.was_met = False
-        outcome = worked_out(function, meaning, (given, options), self.value, self.rows)
-        if detaches:
-            outcome = outcome._replace(values=[*map(detached, outcome.values)])
+        with guarding(self.surroundings.lengths | {"rows": UNLIKE_ANY_SIZE}) as guards:
+            outcome = worked_out(function, meaning, (given, options), self.value, self.sizes)
+            values = [*map(detached, outcome.values)] if detaches else outcome.values
+        on_lengths = [each for each in guards.required if "rows" not in symbols_in(each)]
+        outcome = outcome._replace(values=values, guards=on_lengths)
         _memo[(key, self.rows) if self._count.was_met else key] = outcome
         return self._results(outcome, function, args)
 

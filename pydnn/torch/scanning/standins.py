@@ -4,15 +4,19 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pydnn.core.sizes import substitute
 from pydnn.frontends.tracing.aliasing import Holder
 from pydnn.frontends.tracing.refusal import Refusal
-from pydnn.graph import Node
+from pydnn.graph import ROWS, Node
+
+Sizes: TypeAlias = tuple[tuple[str, int], ...]
+"""The values of "rows", and of any other symbols."""
 
 LEFT_OVER = "this tensor is left over from tracing a step; put it in the state or the outputs"
 
@@ -32,9 +36,11 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 class Listener(Protocol):
-    rows: int
     needs_gradients: bool
     stand_ins: list[weakref.ref[Any]]
+
+    @property
+    def sizes(self) -> Sizes: ...
 
     def record(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any: ...
 
@@ -50,10 +56,19 @@ def _shortcut(function: Callable[..., Any]) -> Any:
     return method
 
 
+def _reflected(function: Callable[..., Any]) -> Any:
+    """Python asks a subclass first. The operands must stay in the order that a tape shows."""
+    swapped = _shortcut(function)
+    return lambda self, other: (
+        function(other, self) if isinstance(other, Tensor) else swapped(self, other)
+    )
+
+
 @functools.lru_cache(1024)
-def sizes_of(node: Node, axis: int | None, rows: int) -> torch.Size:
-    own = [size for size in node.shape if isinstance(size, int)]
-    return torch.Size(own if axis is None else [*own[:axis], rows, *own[axis:]])
+def sizes_of(node: Node, axis: int | None, sizes: Sizes) -> torch.Size:
+    own = [size for size in node.shape if size != ROWS]
+    shape = own if axis is None else [*own[:axis], ROWS, *own[axis:]]
+    return torch.Size([int(substitute(size, dict(sizes))) for size in shape])
 
 
 class StandIn(Tensor):
@@ -76,7 +91,7 @@ class StandIn(Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         value = self.variable.value
-        return sizes_of(value.parts[0].node, value.axis, self.recorder.rows)
+        return sizes_of(value.parts[0].node, value.axis, self.recorder.sizes)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -108,8 +123,8 @@ class StandIn(Tensor):
     ndim = property(dim)
     device, layout = _CPU, torch.strided
     is_cpu, is_cuda, is_meta, is_nested, is_sparse = True, False, False, False, False
-    __add__ = __radd__ = _shortcut(Tensor.add)
-    __mul__ = __rmul__ = _shortcut(Tensor.mul)
+    __add__, __radd__ = _shortcut(Tensor.add), _reflected(Tensor.add)
+    __mul__, __rmul__ = _shortcut(Tensor.mul), _reflected(Tensor.mul)
     __sub__, __rsub__ = _shortcut(Tensor.sub), _shortcut(Tensor.__rsub__)
     __truediv__ = _shortcut(Tensor.div)
 

@@ -6,15 +6,18 @@ unless it draws random numbers or writes into a tensor that outlives the step.
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import pydnn.graph as G
+from pydnn.core.sizes import Dim, Size, symbol
 from pydnn.frontends.tracing.refusal import Refusal
 from pydnn.graph import Node
+from pydnn.graph.node import name_of
+from pydnn.scan.cell import TracedCell
 from pydnn.torch.context import has_memory
 from pydnn.torch.scanning.standins import numpy_type
 from pydnn.torch.scanning.trees import leaves
@@ -71,9 +74,27 @@ class Source(NamedTuple):
         return cls(int(number), part, int(axis) if axis else None)
 
 
+FreeLengths: TypeAlias = Mapping[int, Mapping[int, str]]
+"""By the number of a closed-over tensor, and then by its axis: a symbol to trace with."""
+
+
+def free_lengths(cell: TracedCell) -> FreeLengths:
+    """Nothing, if other tensors have symbols too, or the cell has constants among its weights."""
+    step, free = cell.step, dict[int, dict[int, str]]()
+    for x in step.graph.inputs:
+        own = enumerate(size for size in x.shape if size != G.ROWS)
+        symbols = {axis: repr(size) for axis, size in own if isinstance(size, Size)}
+        if name_of(x).startswith("w"):
+            number, _, rows = Source.of(name_of(x))
+            free[number] = {a + (rows is not None and a >= rows): n for a, n in symbols.items()}
+        elif symbols or x in step.weights:
+            return {}
+    return free
+
+
 @functools.lru_cache(4096)
 def _weight(
-    index: int, shape: torch.Size, dtype: torch.dtype, real: np.dtype[Any]
+    index: int, shape: G.Shape, dtype: torch.dtype, real: np.dtype[Any]
 ) -> tuple[Node, ...]:
     """Its parts. Flags travel as floats, which the engine for recurrences takes."""
     if 0 in shape:
@@ -138,7 +159,10 @@ def _sharing(tensor: Any, tree: object) -> list[Tensor]:
 
 
 class Surroundings:
-    def __init__(self, real: np.dtype[Any]) -> None:
+    def __init__(self, real: np.dtype[Any], free: FreeLengths) -> None:
+        self.lengths: dict[str, int] = {}
+        """The values of the `free` symbols that have been met."""
+        self._free = free
         self.tensors: list[Any] = []
         """Those that have met the step's own values."""
         self._real, self.temporaries = real, Temporaries()
@@ -150,7 +174,12 @@ class Surroundings:
         """The nodes of its parts, as weights, and its type."""
         if (key := self._keys.get(id(tensor))) is None:
             require_plain(tensor, "a tensor that the step uses")
-            nodes = _weight(len(self.tensors), tensor.shape, tensor.dtype, self._real)
+            shape: list[Dim] = [*tensor.shape]
+            for axis, name in self._free.get(len(self.tensors), {}).items():
+                if not 1 < self.lengths.setdefault(name, tensor.shape[axis]) == shape[axis]:
+                    raise Refusal("a length that was free is 1, or differs from its twin")
+                shape[axis] = symbol(name)
+            nodes = _weight(len(self.tensors), (*shape,), tensor.dtype, self._real)
             key = self._keys[id(tensor)] = nodes, tensor.dtype
             self.tensors.append(tensor)
         return key

@@ -216,7 +216,7 @@ def _next_state(recorder: Recorder, path: Path, tensor: Any, old: Traced) -> Tra
     x = _result(recorder, "state", path, tensor)
     if (x.shape, x.dtype, x.has_rows) == (old.shape, old.dtype, True):
         return x
-    shape = sizes_of(old.parts[0].node, old.axis, recorder.rows)
+    shape = sizes_of(old.parts[0].node, old.axis, recorder.sizes)
     if (tensor.shape, x.dtype) != (shape, old.dtype):
         raise Unsettled(
             f"{spelled('state', path)} changes from {old.dtype}{list(shape)} to "

@@ -12,7 +12,13 @@ from typing import Any
 import torch
 
 from pydnn.frontends.tracing.generators import GLOBAL_GENERATORS, Draws
-from pydnn.frontends.tracing.refusal import Refusal, current_place, located, place_of_function
+from pydnn.frontends.tracing.refusal import (
+    ADVICE,
+    Refusal,
+    current_place,
+    place_of_error,
+    place_of_function,
+)
 from pydnn.torch.scanning.checked_tape import CheckedTape
 from pydnn.torch.scanning.history import code_of
 from pydnn.torch.scanning.layout import layouts_of
@@ -125,13 +131,13 @@ class Watch:
         except Refusal as error:
             raise Refusal(error.cause, self._start) from None
         for layout in layouts:
-            replay, recorder = _Replay(self._first), Recorder(layout, code_of(request.step))
+            replay, recorder = _Replay(self._first), Recorder(layout, code_of(request.step), {})
             given = request._replace(step=replay) if is_replay else request
             snapshot = None if is_replay else Snapshot(self._snapshot.modules)
             try:
                 traced = trace(given, layout, recorder, snapshot)
             except Exception as error:
-                refusal = error if isinstance(error, Refusal) else located(error, request.step)
+                refusal = error if isinstance(error, Refusal) else _failure(error)
                 # In a replay, the only code of the user's is that of an autograd.Function.
                 place = refusal.place if refusal.place != current_place() else None
                 taped = [*self._first.places, None][replay.position] if is_replay else None
@@ -141,6 +147,12 @@ class Watch:
                     raise Refusal(KEEPS, self._start)
                 return traced
         raise refusals[max(refusals)]
+
+
+def _failure(error: Exception) -> Refusal:
+    """The step has run on real tensors, so it fails for want of their elements."""
+    place = place_of_error(error)
+    return Refusal(f"this line does not work on tensors without data ({error}); {ADVICE}", place)
 
 
 class _Replay:

@@ -2,17 +2,18 @@
 must agree with those that it is given."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pydnn.core.sizes import Size
 from pydnn.frontends.tracing import indexing
 from pydnn.frontends.tracing.refusal import ADVICE, Refusal, meant
 from pydnn.frontends.tracing.values import Traced, converted, stored_as
-from pydnn.torch.scanning.standins import TYPES, StandIn, numpy_type, sizes_of
+from pydnn.torch.scanning.standins import TYPES, Sizes, StandIn, numpy_type, sizes_of
 from pydnn.torch.scanning.surroundings import DRAW, WRITE
 from pydnn.torch.scanning.table import Effect, Meaning
 from pydnn.torch.scanning.tape import name_of_call, spelling_of
@@ -35,6 +36,8 @@ class Outcome(NamedTuple):
     container: type | None
     """Of several results."""
     effect: Effect
+    guards: Sequence[Size] = ()
+    """On free lengths. It holds where none of these is negative."""
 
 
 def unknown(function: Any) -> Refusal:
@@ -67,7 +70,7 @@ def worked_out(
     meaning: Meaning,
     given: tuple[tuple[Any, ...], dict[str, Any]],
     value_of: Callable[[Tensor], Traced],
-    rows: int,
+    sizes: Sizes,
 ) -> Outcome:
     def operand(_: object, x: Any) -> Any:
         return (
@@ -81,8 +84,7 @@ def worked_out(
         raise Refusal(f"{spelling} makes a new leaf at each step; leave requires_grad= out")
     named = {_ALIASES.get(n, n): x for n, x in options.items() if n not in _OF_THE_MEMORY}
     operands, named = mapped(operand, ([*args], named))
-    takes_type = effect is Effect.view or "dtype" in inspect.signature(meaning.function).parameters
-    if not takes_type and (dtype := named.pop("dtype", None)):
+    if "dtype" in named and not _takes_type(meaning) and (dtype := named.pop("dtype")):
         operands[0] = converted(operands[0], numpy_type(dtype))
     if function is Tensor.__getitem__ and indexing.has_picks(operands[1]):
         effect = Effect.none
@@ -98,12 +100,19 @@ def worked_out(
     real = first if effect is Effect.write else real
     container = None if isinstance(real, Tensor) else type(real)
     pairs = zip(result, real, strict=True) if container else [(result, real)]
-    return Outcome([_like(*pair, spelling, rows) for pair in pairs], container, effect)
+    return Outcome([_like(*pair, spelling, sizes) for pair in pairs], container, effect)
 
 
-def _like(value: Traced, real: Tensor, spelling: str, rows: int) -> Traced:
-    value = stored_as(value, numpy_type(real.dtype))
-    found = sizes_of(value.parts[0].node, value.axis, rows), TYPES[value.dtype]
+def _takes_type(meaning: Meaning) -> bool:
+    """Otherwise `dtype=` converts the first argument."""
+    parameters = inspect.signature(meaning.function).parameters
+    return meaning.effect is Effect.view or "dtype" in parameters
+
+
+def _like(value: Traced, real: Tensor, spelling: str, sizes: Sizes) -> Traced:
+    if TYPES[value.dtype] is not real.dtype:
+        value = stored_as(value, numpy_type(real.dtype))
+    found = sizes_of(value.parts[0].node, value.axis, sizes), TYPES[value.dtype]
     if found != (real.shape, real.dtype) or not real.is_cpu:
         raise Refusal(
             f"{spelling} gives a {real.dtype}{list(real.shape)} tensor on {real.device}, which "
