@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pydnn.core.errors import Unimplemented
-from pydnn.graph.graph import dependents, in_order, users_of
+from pydnn.graph.graph import base_of, dependents, in_order, users_of
 from pydnn.graph.node import Node
 
 
@@ -62,8 +62,13 @@ def worth_saving(
     users, is_forward = users_of(forward), set(forward)
     read = is_forward.intersection(in_order(backward, is_forward))
     saved = set(states)
+    compared = {x for y in in_order(backward, states) if y.op == "equal" for x in y.inputs}
     for x in forward:
-        if x.kind in ("product", "reduce") and x.dtype.kind == "f":
+        if x.op in ("max", "min") and x.inputs[0] in compared:
+            # Computed again, its operand may differ in the last bit, and then nothing equals it.
+            if (operand := base_of(x.inputs[0])).inputs and operand.dtype.kind == "f":
+                saved.add(operand)
+        elif x.kind in ("product", "reduce") and x.dtype.kind == "f":
             while x not in read and [user.kind for user in users[x]] == ["elementwise"]:
                 if (user := users[x][0]).dtype.kind != "f":
                     break

@@ -7,6 +7,7 @@ import pydnn
 from pydnn.lower.scans import program
 from pydnn.lower.scans.partition import Partition
 from pydnn.scan import jit
+from pydnn.testing import check_scan
 from pydnn.testing.scan_data import draw, draw_seeds
 from tests.support.guarded import guarded
 from tests.support.scans import assert_close, both_passes, desc_of
@@ -46,3 +47,16 @@ def test_a_large_state_is_saved_once_a_chunk(options, T, monkeypatch):
     assert pydnn.scan_fwd_pd(desc, "forward_training").ws_size < every_step / 8
     arguments, seeds = ({n: guarded(x) for n, x in f(desc).items()} for f in (draw, draw_seeds))
     assert_close(*(both_passes(desc, arguments, seeds, impl) for impl in ("jit", "ref")))
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda c, x: c / np.sqrt(c.var(1, keepdims=True)), lambda c, x: c * x + c]
+)
+def test_a_maximum_passes_its_gradient_on_whatever_the_last_bit_of_its_operand(inner):
+    def step(x, c):
+        z = inner(c, x)
+        top = z.reshape(-1, 3, 4).max(1) + z.max(1, keepdims=True)
+        return {"c": 0.4 * c + np.tanh(x * top.sum(1, keepdims=True)), "y": c * x}
+
+    report = check_scan(desc_of(step, {"x": (12,)}, {"c": (12,)}, {}, T=3, MB=5))
+    assert report, report

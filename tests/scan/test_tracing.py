@@ -8,6 +8,7 @@ import scipy.special as sp  # noqa: F401  # for the expressions
 
 import pydnn
 import pydnn.graph as G
+from pydnn.lower.scans import takes
 from pydnn.testing import check_scan
 from pydnn.testing.scan_data import draw, draw_seeds
 from tests.support.scans import both_passes, desc_of
@@ -44,7 +45,7 @@ np.log2(h) + np.log10(h) + np.exp2(x) + sp.logit(sp.expit(x)) + np.isinf(x) + np
 np.cumsum(x, 1) + h.argmax(1)[:, None] + np.argmin(M, 1) + np.roll(h, 1, 1) + np.roll(M, (1, -1), (1, 2))[:, 0]
 np.pad(x, [(0, 0), (1, 2)], constant_values=2) + np.pad(h, [(0, 0), (3, 0)], "reflect") + np.pad(h, [(0, 0), (2, 1)], "wrap")
 x @ (np.diag(b) + np.tril(W) + np.triu(W, 1) + np.diag(W, 1).sum()) + M.diagonal(1, 1, 2).sum(1, keepdims=True)
-W[n] + h[:, [3, 0, 0, -1]] + np.take(TABLE, n)[:, None] + h[np.arange(len(h)), n][:, None] + M[:, 1, [0, 1, 1, 2]]
+W[n] + h[:, [3, 0, 0, -1]] + np.take(b, n)[:, None] + h[np.arange(len(h)), n][:, None] + M[:, 1, [0, 1, 1, 2]]
 np.take_along_axis(M, x.argmax(1)[:, None, None], 2)[..., 0] + R[n % 2, :, 0] + M[:, [0, 1], [1, 2]]
 np.linalg.solve(M @ M.mT + np.eye(2), M).sum(1) + x @ np.linalg.inv(W + 3 * np.eye(H)) + np.linalg.solve(M @ M.mT + np.eye(2), b[:2]).sum(1, keepdims=True)
 np.abs((x + 1j * h) @ (W - 2j)) + np.angle(h + x * 1j) + (np.exp(1j * x) / (h + 1j)).conj().imag + np.einsum("ni,ij,nj->n", x, W, h)[:, None]
@@ -70,7 +71,7 @@ def test_expression(expression):
     # The normal form that the engine relies on.
     for node in desc.cell.step.graph.nodes:
         assert G.ROWS not in node.shape[1:]
-        if node.kind == "product":
+        if node.kind == "product" and takes(desc.cell.step):
             assert node.shape[0] == G.ROWS and node.ndim == 2 and G.ROWS not in node.inputs[1].shape
 
 

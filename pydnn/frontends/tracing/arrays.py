@@ -266,7 +266,7 @@ class TracedArray(NDArrayOperatorsMixin):
     )
     __float__ = __int__ = __index__ = __complex__ = item = tolist = _refusing(
         "a traced value cannot become a Python number; use NumPy's functions in place "
-        "of math's, and np.take to look it up in a plain array"
+        "of math's, and pass a table to look it up in among the weights"
     )
     __array__ = _refusing(
         "a function here turns a traced value into a plain array with asarray, as "

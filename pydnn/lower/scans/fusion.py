@@ -174,7 +174,9 @@ class _Fusion:
             return True
         uses = [self._levels[user] for user in self._users[x]]
         uses += (level for level, store in self._stores if store.value is x)
-        return max(uses, default=0) > self._levels[x] and not _is_free(x)
+        # Computed again, it may differ in its last bit, and would then not equal its own maximum.
+        is_searched = any(user.op in ("max", "min") for user in self._users[x])
+        return max(uses, default=0) > self._levels[x] and (is_searched or not _is_free(x))
 
 
 def _waits(user: Node | None, x: Node) -> bool:

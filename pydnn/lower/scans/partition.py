@@ -190,7 +190,10 @@ class Job(NamedTuple):
 def best_partition(job: Job, chains: int, threads: int, may_go_single: bool) -> Partition:
     """The fastest way to use up to `threads`, for `chains` that are independent."""
     work, candidates = job.work, list[Partition]()
-    widest = max((m.units for m in work.recurrent + work.hoisted), default=1)
+    matrices = [m.units for m in work.recurrent + work.hoisted]
+    widest = max(
+        matrices or [columns for _, columns, is_divided in work.loops if is_divided] or [1]
+    )
     most_parts = ceil_div(widest, work.grain(job.geometry))
     for together in sorted({1, min(chains, threads)}):
         for shards in _ladder(min(job.batch, threads // together)):
