@@ -104,7 +104,8 @@ def replaced(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[N
 def invariants(roots: Sequence[Node], variables: Iterable[Node]) -> list[Node]:
     """The largest parts of the roots that depend on no variable, but on some other parameter.
 
-    What only repeats elements stays outside these, since it would be large to store.
+    What only repeats elements stays outside these, since it would be large to store. So does a
+    view of what has been laid out on purpose.
     """
     nodes = in_order(roots)
     varying = dependents(nodes, variables)
@@ -114,7 +115,7 @@ def invariants(roots: Sequence[Node], variables: Iterable[Node]) -> list[Node]:
         if x not in varying and x in given:
             while x.op in ("broadcast", "windows"):
                 x = x.inputs[0]
-            found[x] = None
+            found[base_of(x) if base_of(x).op == "contiguous" else x] = None
     return [*found]
 
 

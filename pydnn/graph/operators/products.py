@@ -169,7 +169,14 @@ def _swapped(w: Node, groups: int) -> Node:
 def _filter_gradient(
     x: Node, g: Node, w: Node, strides: Steps, dilations: Steps, pads: Widths, groups: int
 ) -> Node:
-    """A convolution of x by g, in which the batch and the channels change places."""
+    """A convolution of x by g, in which the batch and the channels change places. For
+    filters of one tap it is a plain product."""
+    if {groups, *w.shape[2:], *strides} == {1} and x.shape[2:] == g.shape[2:]:
+        last = 0, *range(2, x.ndim), 1
+        inputs, outputs = (
+            reshape(transpose(z, last), (z.size // z.shape[1], z.shape[1])) for z in (x, g)
+        )
+        return reshape(transposed(outputs) @ inputs, w.shape)
     order = 1, 0, *range(2, x.ndim)
     images = transpose(_swapped(transpose(x, order), groups), order)
     total = transpose(conv(images, transpose(g, order), dilations, strides, pads, groups), order)

@@ -28,7 +28,7 @@ class CheckedTape(Tape):
         """The user's line for each call."""
         self.choices: tuple[bool, ...] = ()
         """Where it has branched on its values, which way."""
-        self._noise, self._time, self._drawn = noise, time, 0
+        self._noise, self._time, self.drawn = noise, time, 0
         self._temporaries, self._copies = Temporaries(), dict[TapeSlot, Tensor]()
         self._inner_keys: dict[int, Hashable] = {}
         self._adopted: list[TapeSlot] = []
@@ -83,8 +83,8 @@ class CheckedTape(Tape):
         except Refusal as refusal:
             self.note(refusal)
         if function is random_draw:
-            result = self._noise.sequence(self._drawn, args[0])[self._time].clone()
-            self._drawn += 1
+            result = self._noise.sequence(self.drawn, args[0])[self._time].clone()
+            self.drawn += 1
         else:
             is_opaque = (function is apply or not is_varying) and not self.refusal
             state = torch.get_rng_state() if is_opaque else None

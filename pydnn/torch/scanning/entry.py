@@ -5,7 +5,7 @@ import inspect
 import traceback
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,10 @@ from pydnn.torch.scanning.draws import Noise
 from pydnn.torch.scanning.exporting import exported, is_exporting
 from pydnn.torch.scanning.history import History, code_of, history_of, note_pass, steps_to_watch
 from pydnn.torch.scanning.layout import RowAxes, layouts_of
-from pydnn.torch.scanning.loop import Request, concatenated, plain_loop
+from pydnn.torch.scanning.loop import PlainLoop, Request, concatenated, forms_of, plain_loop
 from pydnn.torch.scanning.modules import Snapshot
 from pydnn.torch.scanning.recorder import Recorder
-from pydnn.torch.scanning.tape import Step, survivors
+from pydnn.torch.scanning.tape import Step, checked_pair, survivors
 from pydnn.torch.scanning.tracing import Trace, Unsettled, trace
 from pydnn.torch.scanning.trees import Path, leaves, spelled
 from pydnn.torch.scanning.watching import KEEPS, Impurity, Watch
@@ -88,6 +88,10 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
 def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[Results, bool]:
     """The results, and whether they are of all steps. If it `may_pause`, a first step that gives
     the state its lasting form is taken alone."""
+    if may_pause and history.unsettled and _forms(request) in history.unsettled:
+        loop = PlainLoop(request)
+        loop.advance(*checked_pair(request.step(*loop.arguments())))
+        return loop.so_far(), False
     snapshot, layout = Snapshot(history.modules), None
     with contextlib.suppress(Refusal):
         layout = history.layout_for(request.steps, layouts_of(request))
@@ -100,6 +104,8 @@ def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[R
     watch = Watch(request, snapshot)
     if may_pause and ((stored := watch.stored()) or watch.changes_form()):
         history.attributes |= dict.fromkeys(stored)
+        if watch.changes_form() and not watch.draws:
+            history.unsettled[_forms(request)] = None
         return watch.first_step_alone(), False
     try:
         traced = _watched(watch, request, history)
@@ -114,6 +120,11 @@ def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[R
     results = watch.loop.finish()
     _warn_once(request.step, cause)
     return results, True
+
+
+def _forms(request: Request) -> Hashable:
+    frames = (x.shape[1:] for x in leaves(request.xs).values())
+    return *forms_of(request.state).items(), *frames
 
 
 def _member(traced: Trace, history: History) -> Member:

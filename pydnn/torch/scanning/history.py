@@ -3,13 +3,14 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from pydnn.core.recent import Recent
 from pydnn.frontends.tracing.refusal import unwrapped
 from pydnn.scan.cell import TracedCell
 from pydnn.scan.families import Family
@@ -20,7 +21,7 @@ from pydnn.torch.scanning.tape import Step
 
 _VALUES = (Tensor, int, float, str, type(None), np.ndarray, np.generic)
 _DEPTH, _WIDTH = 4, 64
-_FULL_WATCHES = 8
+_FULL_WATCHES, _MOST_FORMS = 8, 64
 
 
 class History:
@@ -35,6 +36,8 @@ class History:
         """Where it has had its rows, the latest first."""
         self.attributes: dict[Attribute, None] = {}
         """Where its modules store its values."""
+        self.unsettled = Recent[Hashable, None](_MOST_FORMS)
+        """Forms of the state that a first step changes, without drawing."""
         self.family = Family()
         self.free: FreeLengths = {}
         """A trace with these may give the family's general cell at once."""

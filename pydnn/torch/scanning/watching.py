@@ -56,6 +56,10 @@ class Watch:
     def branches(self) -> bool:
         return bool(self._first.choices)
 
+    @property
+    def draws(self) -> bool:
+        return self._first.drawn > 0
+
     def stored(self) -> list[Attribute]:
         """Where the first step has put its values in modules, if it has kept no others."""
         tape, found = self._first, dict[Attribute, set[int]]()

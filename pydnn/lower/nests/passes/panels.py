@@ -13,6 +13,7 @@ from pydnn.graph.node import Node, reshape, volume
 from pydnn.graph.operators.elementwise import cast
 from pydnn.graph.operators.moves import concat, pad
 from pydnn.graph.operators.reductions import reduce
+from pydnn.graph.operators.tiles import contiguous
 from pydnn.graph.operators.views import narrow, transpose, windows
 
 
@@ -70,6 +71,12 @@ def filters_for_patches(w: Node, groups: int) -> Node:
     by_group = reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
     filters = transpose(by_group, (0, *range(3, by_group.ndim), 2, 1))
     return reshape(filters, (*[1] * (w.ndim - 1), *filters.shape))
+
+
+def with_groups_side_by_side(filters: Node, axis: int) -> Node:
+    """The same, laid out so that a vector can run along the groups."""
+    order = [*range(axis), *range(axis + 1, filters.ndim), axis]
+    return transpose(contiguous(transpose(filters, order)), map(order.index, range(filters.ndim)))
 
 
 def channel_last(x: Node) -> Node:

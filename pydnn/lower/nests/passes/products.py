@@ -24,6 +24,7 @@ from pydnn.lower.nests.passes.panels import (
     padded,
     patches,
     summed,
+    with_groups_side_by_side,
 )
 from pydnn.lower.nests.passes.phases import by_phases
 
@@ -66,6 +67,8 @@ class _PanelRules:
         image = pad(channel_last(x), [(0, 0), *widths, (0, 0)])
         filters, kernel = filters_for_patches(w, groups), [*map(int, w.shape[2:])]
         is_tiled = self._takes_panels(x, filters, 2) and (w.shape[1] > 1 or groups == 1)
+        if not is_tiled and not is_constant(w) and groups > filters.shape[-1]:
+            filters = with_groups_side_by_side(filters, x.ndim - 1)
         seen = patches(contiguous(image) if is_tiled else image, kernel, strides, dilations, groups)
         y = (self._on_panels if is_tiled else summed)(seen, filters, x.ndim)
         return channel_first(reshape(y, (*y.shape[:-2], w.shape[0])))
