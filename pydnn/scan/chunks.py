@@ -1,6 +1,7 @@
-"""Training a large state in little memory: it is saved once a chunk of steps.
+"""Training on long sequences in little memory: the backward pass goes a chunk of steps at a time.
 
-The backward pass runs each chunk forward again. All chunks but the last in time are full.
+So it collects the factors of weights' gradients for one chunk only. A large state is also saved
+only once a chunk, which is then run forward again. All chunks but the last in time are full.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +23,8 @@ def count_of(steps: Dim) -> Dim:
 class Chunks:
     """It has the passes of `Sweeps`, with other saved values."""
 
-    def __init__(self, cell: TracedCell, wanted: Iterable[str]) -> None:
+    def __init__(self, cell: TracedCell, wanted: Iterable[str], recomputes: bool) -> None:
+        self.recomputes = recomputes
         self._cell, self._wanted = cell, [*wanted]
         self._states, self._inputs = (
             [*map(name_of, x)] for x in (cell.step.states, cell.step.inputs)
@@ -31,8 +33,11 @@ class Chunks:
         self._sweeps = Sweeps(cell, dict.fromkeys([*reals, *self._wanted]))
         widest_first = sorted(cell.step.states, key=lambda x: -x.dtype.itemsize)
         self.saved = [like(x, f"%saved.{name_of(x)}") for x in widest_first]
+        self.saved = self.saved if recomputes else self._sweeps.saved
 
     def forward(self, T: Dim, N: Dim) -> Named:
+        if not self.recomputes:
+            return self._sweeps.forward(T, N)
         given, full = self._sweeps.parameters(T, N), count_of(T) - 1
 
         def chunk(steps: Dim, operands: Named) -> tuple[Named, Named]:
@@ -61,8 +66,9 @@ class Chunks:
         for name in seeded:
             dims, dtype = self._cell.type_of(name, T, N)
             given[f"diff_{name}"] = G.parameter(f"diff_{name}", dims, dtype.numpy)
-        frames = self._frames(given, [*self._inputs, *seeds], T, full)
-        for name in self._states:
+        kept = {} if self.recomputes else self._sweeps.saved_sequences(T, N)
+        frames = self._frames(given | kept, [*self._inputs, *seeds, *kept], T, full)
+        for name in self._states if self.recomputes else ():
             x = given[name]
             saved = G.parameter(f"%saved.{name}", (full + 1, *x.shape), x.dtype)
             frames[name] = (

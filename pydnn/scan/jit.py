@@ -40,18 +40,18 @@ from pydnn.scan.sweeps import Sweeps
 _T, _N = symbol("T"), symbol("N")
 _F32_SIZE = 4
 _MATRIX_RATIO, _LEAST_MATRIX_BYTES = 4, 4096
-_MOST_HISTORY_BYTES = 64 << 20
-"""Up to here, saving a large state at every step is faster than computing it again."""
+_MOST_HISTORY_BYTES = 48 << 20
+"""Up to here, memory is not worth the work of going by chunks."""
 
 
 class JitScan(JitImplementation[ScanProblem], ScanImplementation):
     def __init__(self, problem: ScanProblem) -> None:
         super().__init__(problem)
-        pass_, T, MB, _ = problem
-        history = T * MB * _matrix_bytes(pass_.cell) if pass_.wanted else 0
-        self._lowered = _lowered(
-            pass_, self.isa, history > _MOST_HISTORY_BYTES and T > chunks.STEPS
-        )
+        pass_, T, *_ = problem
+        self._lowered = _lowered(pass_, self.isa, False)
+        is_long = pass_.wanted and T > chunks.STEPS and isinstance(self._lowered, _AsASweep)
+        if is_long and self.workspace_size() * pass_.cell.dtype.size > _MOST_HISTORY_BYTES:
+            self._lowered = _lowered(pass_, self.isa, True)
 
     def layout(self, name: str) -> PanelLayout | None:
         return self._lowered.layouts.get(name)
@@ -127,8 +127,10 @@ class _AsASweep:
 
     def __init__(self, pass_: Pass, isa: Isa, in_chunks: bool) -> None:
         self._pass, self.layouts = pass_, dict[str, PanelLayout | None]()
-        self._sweeps = (Chunks if in_chunks else Sweeps)(pass_.cell, pass_.wanted)
-        self._records = (chunks.count_of(_T) if in_chunks else _T) * _N
+        cell, wanted = pass_.cell, pass_.wanted
+        self._recomputes = in_chunks and _has_matrix_state(cell)
+        self._sweeps = Chunks(cell, wanted, self._recomputes) if in_chunks else Sweeps(cell, wanted)
+        self._records = (chunks.count_of(_T) if self._recomputes else _T) * _N
         self._starts = [*accumulate(map(_row_bytes, self._sweeps.saved), initial=0)]
         self.workspace_size = self._records * ceil_div(self._starts[-1], pass_.cell.dtype.size)
         slots = pass_.slots(_T, _N, self.workspace_size)
@@ -136,7 +138,7 @@ class _AsASweep:
 
     def listing(self) -> str:
         saved = ", ".join(str(x.type) for x in self._sweeps.saved) or "nothing"
-        when = f" every {chunks.STEPS} steps" if isinstance(self._sweeps, Chunks) else ""
+        when = f" every {chunks.STEPS} steps" if self._recomputes else ""
         return f"saved{when}: {saved}\na sweep of {G.listing(self._pass.cell.step.graph)}"
 
     def _program(self, planning: Planning) -> list[Command]:
@@ -161,20 +163,16 @@ def _row_bytes(x: G.Node) -> Dim:
 
 
 @functools.lru_cache(128)
-def _matrix_bytes(cell: TracedCell) -> int:
-    """Of one row's states, if they are much larger than what a step takes and gives. Else 0."""
+def _has_matrix_state(cell: TracedCell) -> bool:
+    """Whether a row's states are much larger than what a step takes and gives."""
     step = cell.step
     states, frames = (sum(map(_row_bytes, x)) for x in (step.states, step.inputs + step.outputs))
-    return (
-        0
-        if cell.symbols or states < max(_MATRIX_RATIO * frames, _LEAST_MATRIX_BYTES)
-        else int(states)
-    )
+    return not cell.symbols and states >= max(_MATRIX_RATIO * frames, _LEAST_MATRIX_BYTES)
 
 
 @functools.lru_cache(128)
 def _lowered(pass_: Pass, isa: Isa, in_chunks: bool) -> _OnTheEngine | _AsASweep:
     """The engine's loops do not share a state of several axes among threads, nor tile it."""
-    if takes(pass_.cell.step) and not _matrix_bytes(pass_.cell):
+    if takes(pass_.cell.step) and not _has_matrix_state(pass_.cell):
         return _OnTheEngine(pass_, isa)
     return _AsASweep(pass_, isa, in_chunks)

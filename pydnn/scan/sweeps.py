@@ -123,12 +123,16 @@ class Sweeps:
         return {f"diff_{name_of(x)}": found[name_of(x)] for x in self._wanted}
 
     def gradients(self, T: Dim, N: Dim, operands: Named) -> Named:
-        """Of the wanted operands, by both passes. The results that have a `diff_` are seeded."""
+        """Of the wanted operands, by both passes unless the saved values are among them. The
+        results that have a `diff_` are seeded."""
         seeded = [name for name in self._cell.results if f"diff_{name}" in operands]
         zeros = {f"diff_{name_of(x)}": _zeros(x) for x in self._cell.step.weights}
         saved = bound(self.forward(T, N), operands)
-        found = bound(self.backward(T, N, seeded), operands | saved | zeros)
+        found = bound(self.backward(T, N, seeded), saved | operands | zeros)
         return {name.removeprefix("diff_"): x for name, x in found.items()}
+
+    def saved_sequences(self, T: Dim, N: Dim) -> Named:
+        return {name_of(x): _sequence(_AtRows(N)(x), T) for x in self.saved}
 
     def live_states(self, seeded: Sequence[str]) -> list[str]:
         """Those that have a gradient at some step."""

@@ -4,6 +4,8 @@ A buffer becomes free when the storage of its tensor dies, so it stays intact fo
 as any graph can still run backward through it.
 """
 
+import ctypes
+import platform
 import weakref
 
 import torch
@@ -32,6 +34,12 @@ def aligned(workspace: torch.Tensor, dtype: DataType) -> torch.Tensor:
     if workspace.data_ptr() % PAGE == 0:
         return workspace
     return new_workspace(len(workspace), dtype).copy_(workspace)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the many small tensors of a loop in its heap, where no workspace can use them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _take(size: int) -> Array:

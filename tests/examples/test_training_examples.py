@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -59,3 +60,26 @@ def test_two_gloo_processes_reach_the_weights_of_one(tmp_path):
     assert (model.gru.weight_hh_l0 - start).abs().max() > 1e-3
     two = torch.load(tmp_path / "two.pt")
     torch.testing.assert_close(two, model.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_cell_of_one_s_own_gives_the_same_numbers_from_c(tmp_path):
+    pytest.importorskip("torch"), pytest.importorskip("onnx")
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    command = [sys.executable, "-W", "error:pydnn.torch.scan", EXAMPLES / "own_cell.py", tmp_path]
+    words = subprocess.check_output(command, text=True).replace(",", "").split()
+    assert float(words[2]) < float(words[-1]) / 2
+    sources, program = [EXAMPLES / "own_cell.c", tmp_path / "smoother.o"], tmp_path / "smoother"
+    subprocess.run(["cc", "-Wall", "-Werror", f"-I{tmp_path}", *sources, "-o", program], check=True)
+    noisy, want = ((tmp_path / f"{name}.txt").read_text() for name in ("noisy", "smoothed"))
+    got = subprocess.check_output([program], input=noisy, text=True)
+    assert [*map(float, got.split())] == pytest.approx([*map(float, want.split())], abs=2e-5)
+    assert subprocess.run([program], input=b"1 x", capture_output=True).returncode == 1
+
+
+def test_each_step_of_the_benchmark_compiles():
+    pytest.importorskip("torch")
+    from tests.support.torch_scans import compiled
+
+    for make in runpy.run_path(EXAMPLES.parents[1] / "benchmarks" / "steps.py")["WORKLOADS"]:
+        assert len(compiled(*make(T=3, N=2)[:3])[1]) == 3

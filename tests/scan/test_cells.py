@@ -10,6 +10,7 @@ from pydnn.scan import jit
 from pydnn.testing import check_scan
 from pydnn.testing.scan_data import draw, draw_seeds
 from tests.support.guarded import guarded
+from tests.support.random_steps import random_desc
 from tests.support.scans import assert_close, both_passes, desc_of
 from tests.support.zoo import zoo_desc
 
@@ -30,6 +31,16 @@ def test_both_passes(name, options, monkeypatch):
         )  # plans of its own
         assert_close(both_passes(desc, arguments, seeds, "jit"), want)
         assert asked
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "with_lengths": True}])
+def test_the_backward_pass_of_a_long_sweep_goes_by_chunks(options, monkeypatch):
+    monkeypatch.setattr(jit, "_MOST_HISTORY_BYTES", 0)
+    desc = random_desc(
+        3, T=37, MB=3, dtype="f64", **{"reverse": False, "with_lengths": False} | options
+    )
+    arguments, seeds = ({n: guarded(x) for n, x in f(desc).items()} for f in (draw, draw_seeds))
+    assert_close(*(both_passes(desc, arguments, seeds, impl) for impl in ("jit", "ref")))
 
 
 @pytest.mark.parametrize("T", [17, 32, 49])

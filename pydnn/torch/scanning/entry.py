@@ -30,6 +30,7 @@ from pydnn.torch.scanning.tape import Step, checked_pair, survivors
 from pydnn.torch.scanning.tracing import Trace, Unsettled, trace
 from pydnn.torch.scanning.trees import Path, leaves, spelled
 from pydnn.torch.scanning.watching import KEEPS, Impurity, Watch
+from pydnn.torch.workspaces import return_freed_memory
 
 Leaves = dict[Path, Any]
 Results = tuple[Any, Any]
@@ -55,7 +56,11 @@ def scan(
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_scan)(step, state, xs, reverse, lengths)  # type: ignore[no-untyped-call]
-    return _scan(step, state, xs, reverse, lengths)
+    if not is_exporting():
+        return _scan(step, state, xs, reverse, lengths)
+    with warnings.catch_warnings():  # our own checks of shapes put nothing into the trace
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module="pydnn")  # type: ignore[attr-defined]
+        return _scan(step, state, xs, reverse, lengths)
 
 
 def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple[Any, Any]:
@@ -116,6 +121,7 @@ def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[R
         cause = str(refusal)
     else:
         del watch  # with the loop's results, and all that autograd has saved for them
+        return_freed_memory()
         return _compiled(request, traced, history), True
     results = watch.loop.finish()
     _warn_once(request.step, cause)

@@ -87,7 +87,7 @@ def _looped(request: Request, may_pause: bool = True) -> tuple[Any, Any]:
         state, ys = _looped(request.after_first_step(state), may_pause=False)
         parts = mapped(lambda _, x: x[None], y), ys
         return state, concatenated(parts[:: -1 if request.reverse else 1])
-    body = _Body(first)
+    body = _TapedStep(first)
     for _ in range(_WATCHED_STEPS - 1):
         body.require_repeat(_taped(request, request.state))
     given = [[*leaves(each).values()] for each in (request.state, request.xs)]
@@ -101,7 +101,7 @@ def _looped(request: Request, may_pause: bool = True) -> tuple[Any, Any]:
     )
 
 
-class _Body:
+class _TapedStep:
     """From the states, the inputs and `others`, it gives the next states and the outputs."""
 
     def __init__(self, tape: Tape) -> None:
@@ -165,7 +165,7 @@ def _repeated_calls(tape: Tape) -> list[TorchCall]:
 
 
 def _scanned(
-    body: _Body, states: Sequence[Tensor], sequences: Sequence[Tensor]
+    body: _TapedStep, states: Sequence[Tensor], sequences: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     if (operator := private.scan_operator()) is None or not states:
         raise Refusal("this release of PyTorch has no scan for such a step")
@@ -176,7 +176,7 @@ def _scanned(
 
 
 def _scripted(
-    body: _Body, states: Sequence[Tensor], sequences: Sequence[Tensor]
+    body: _TapedStep, states: Sequence[Tensor], sequences: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """The tracer inlines a scripted function, loops included. It cannot trace two at a time."""
     examples = *states, *(x[0] for x in sequences), *body.others

@@ -29,11 +29,13 @@ from pydnn.torch.scanning.surroundings import DRAW
 from pydnn.torch.scanning.tape import Tape, survivors, with_tensors
 from pydnn.torch.scanning.tracing import Trace, trace
 from pydnn.torch.scanning.trees import leaves, mapped
+from pydnn.torch.workspaces import return_freed_memory
 
 KEEPS = (
     "the step keeps one of its values in a variable, a list or an attribute; "
     "put that value in the state or the outputs"
 )
+_STEPS_BETWEEN_TRIMS = 128
 _CHANGES = (
     "the step does something else from one time step to the next; "
     "put what changes in the state, or pass it in xs"
@@ -95,7 +97,9 @@ class Watch:
     def further_steps(self, count: int, generators: Sequence[Any]) -> None:
         """Up to so many more, with an eye on these generators besides the global ones."""
         draws = Draws([*GLOBAL_GENERATORS, *generators])
-        for _ in range(min(count, len(self.loop.times))):
+        for done in range(1, 1 + min(count, len(self.loop.times))):
+            if done % _STEPS_BETWEEN_TRIMS == 0:  # tapes leave holes between what autograd keeps
+                return_freed_memory()
             self.loop.advance(*(tape := self._next_tape()).results)
             first = self._tapes.setdefault(tape.choices, tape)
             is_astray = tape is first and not all(map(tape.forks_from, self._tapes.values()))
