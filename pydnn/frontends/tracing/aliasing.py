@@ -33,13 +33,14 @@ class Holder:
         self.value, self._origin, self._is_written = value, (base, key), False
         self._region: Node | None = None
         """Its place in the memory, as a node. None stands for all of it."""
+        self._writes: list[_ViewWrite] = []
+        """All views of one memory share this list."""
+        self._seen, self.is_argument = 0, is_argument
         if base:
             is_inherited = base._is_written and base._origin[0]
             self._region = base._region if is_inherited else value.parts[0].node
-        self._writes: list[_ViewWrite] = base._writes if base else []
-        """All views of one memory share this list."""
-        self._seen = len(self._writes)
-        self.is_argument: bool = base.is_argument if base else is_argument
+            self._writes, self._seen = base._writes, len(base._writes)
+            self.is_argument = base.is_argument
 
     def read(self) -> Traced:
         if self._seen < len(self._writes):

@@ -69,8 +69,10 @@ def current_place() -> str | None:
 
 
 def unwrapped(function: Callable[..., object]) -> Callable[..., object]:
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        function = function.func
+    while hasattr(function, "__wrapped__") or isinstance(function, functools.partial):
+        function = (
+            function.func if isinstance(function, functools.partial) else inspect.unwrap(function)
+        )
     return function
 
 

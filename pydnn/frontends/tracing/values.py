@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import pydnn.graph as G
+from pydnn.core.lazy import lazy
 from pydnn.core.sizes import Dim
 from pydnn.frontends.tracing.refusal import MOST_OPERATIONS, Refusal, mixing, too_large
 from pydnn.graph.node import Node, Shape, common_shape
@@ -78,7 +79,7 @@ class Traced:
         """The real values that it is made of."""
         return (self,)
 
-    @property
+    @lazy
     def key(self) -> Hashable:
         """Equal for equal values, in any trace."""
         return self.node, self.axis
@@ -127,7 +128,7 @@ class Complex(Traced):
     def dtype(self) -> np.dtype[Any]:
         return np.result_type(self.batch.real, np.complex64)
 
-    @property
+    @lazy
     def key(self) -> Hashable:
         return tuple(each.key for each in self._parts)
 

@@ -13,7 +13,7 @@ from pydnn.torch.context import has_memory
 from pydnn.torch.scanning.composites import DRAWING, SHARED, traced_through
 from pydnn.torch.scanning.draws import Noise, random_draw
 from pydnn.torch.scanning.overriding import apply
-from pydnn.torch.scanning.recorder import check_autocast
+from pydnn.torch.scanning.recorder import AUTOCAST
 from pydnn.torch.scanning.surroundings import DRAW, Temporaries, target_of
 from pydnn.torch.scanning.tape import Step, Tape, TapeSlot, TorchCall
 from pydnn.torch.scanning.trees import leaves
@@ -77,7 +77,8 @@ class CheckedTape(Tape):
         try:
             if is_varying:
                 self._temporaries.read += leaves((args, options)).values()
-                check_autocast()
+                if torch.is_autocast_enabled("cpu"):
+                    raise Refusal(AUTOCAST)
             elif not self.refusal:
                 self._temporaries.check(function, args, options)
         except Refusal as refusal:

@@ -46,7 +46,8 @@ def run(
         training = _Training(pd, primitive, lengths, taken, constant, paths)
         return _ScanFunction.apply(training, *given)  # type: ignore[no-untyped-call]
     results = _execute(primitive, _arguments(cell, tensors, lengths))
-    _route(cell, results, paths)
+    if paths:
+        _route(cell, results, paths)
     return tuple(results.values())
 
 

@@ -21,7 +21,7 @@ from pydnn.torch.scanning.carrying import Carrying, carrying
 from pydnn.torch.scanning.compiled import run
 from pydnn.torch.scanning.draws import Noise
 from pydnn.torch.scanning.exporting import exported, is_exporting
-from pydnn.torch.scanning.history import History, code_of, history_of, note_pass, steps_to_watch
+from pydnn.torch.scanning.history import History, history_of, note_pass, steps_to_watch
 from pydnn.torch.scanning.layout import RowAxes, layouts_of
 from pydnn.torch.scanning.loop import PlainLoop, Request, concatenated, forms_of, plain_loop
 from pydnn.torch.scanning.modules import Snapshot
@@ -56,7 +56,7 @@ def scan(
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_scan)(step, state, xs, reverse, lengths)  # type: ignore[no-untyped-call]
-    if not is_exporting():
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return _scan(step, state, xs, reverse, lengths)
     with warnings.catch_warnings():  # our own checks of shapes put nothing into the trace
         warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module="pydnn")  # type: ignore[attr-defined]
@@ -71,16 +71,16 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
     if lengths is not None:
         lengths = _checked_lengths(lengths, T, inputs)
     request = Request(step, state, xs, reverse, lengths, Noise.of(T))
-    if is_exporting() and T != 0:
+    if not is_eager() or T == 0:  # a tracer or a transform needs to see PyTorch's operators
         try:
-            return exported(request)
+            if is_exporting() and T != 0:
+                return exported(request)
         except Refusal as refusal:
             _warn_once(step, f"{place_of_function(step)}: {refusal}, so its length is fixed")
-    if not is_eager() or T == 0:  # a tracer or a transform needs to see PyTorch's operators
         return plain_loop(request)
     history, parts = history_of(step), list[Any]()
     while True:
-        given = carrying(request, history.attributes)
+        given = carrying(request, history.attributes) if history.attributes else request
         may_pause = lengths is None and len(parts) < _MOST_FIRST_STEPS
         (state, ys), is_done = _steps_taken(given, history, may_pause)
         state = given.step.stored(state) if isinstance(given.step, Carrying) else state
@@ -157,7 +157,7 @@ def _traced_at_once(
 ) -> Trace | None:
     """None, unless the step does what it did when it was watched."""
     draws, free = Draws(history.generators), history.free
-    recorder, traced, is_unsettled = Recorder(layout, code_of(request.step), free), None, False
+    recorder, traced, is_unsettled = Recorder(layout, history.code, free), None, False
     try:
         traced = trace(request, layout, recorder, snapshot)
     except Exception as error:

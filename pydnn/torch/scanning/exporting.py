@@ -22,7 +22,7 @@ from pydnn.torch.scanning.loop import (
     within_lengths,
     without_padding,
 )
-from pydnn.torch.scanning.modules import Snapshot, observed
+from pydnn.torch.scanning.modules import Observer, Snapshot
 from pydnn.torch.scanning.rows import is_random, rows_of
 from pydnn.torch.scanning.surroundings import target_of
 from pydnn.torch.scanning.tape import (
@@ -49,7 +49,7 @@ def exported(request: Request) -> tuple[Any, Any]:
     """If the step is refused, its modules are as they were."""
     snapshot = Snapshot(history_of(request.step).modules)
     try:
-        with observed(snapshot, lambda _: None):
+        with Observer(snapshot, lambda _: None):
             return _looped(request) if request.lengths is None else _ragged(request)
     except Refusal:
         snapshot.restore()

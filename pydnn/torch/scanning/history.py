@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -29,6 +29,7 @@ class History:
     count, so a function that `forward` defines anew on each call is still the same step."""
 
     def __init__(self) -> None:
+        self.code: object = None
         self.holders: list[weakref.ref[Any]] = []
         self.cells = weakref.WeakSet[TracedCell]()
         """Those that it has been seen to compute at every time step."""
@@ -50,7 +51,7 @@ class History:
     @property
     def modules(self) -> list[nn.Module]:
         """Those that the step closes over, or stores values in."""
-        held = (each() for each in (*self.holders, *(x.module for x in self.attributes)))
+        held = [each() for each in self.holders] + [x.module() for x in self.attributes]
         return [each for each in held if isinstance(each, nn.Module)]
 
     def layout_for(self, steps: int, layouts: list[RowAxes]) -> RowAxes | None:
@@ -72,13 +73,14 @@ def code_of(step: Step) -> object:
 
 
 def history_of(step: Step) -> History:
-    holders = [*_holders(step, _DEPTH)]
+    _collect_holders(step, _DEPTH, holders := list[object]())
     if not all(type(each).__weakrefoffset__ for each in holders):
         holders = [getattr(step, "__self__", step)]
     history = _history(key := (code_of(step), *map(id, holders)))
     if not history.holders or any(each() is None for each in history.holders):
         # An address is only unique while its object lives.
         vars(history).update(vars(History()))
+        history.code = key[0]
         history.holders = [weakref.ref(x) for x in (key[0], *holders) if type(x).__weakrefoffset__]
     return history
 
@@ -88,24 +90,23 @@ def _history(key: tuple[object, ...]) -> History:
     return History()
 
 
-def _holders(x: Any, depth: int) -> Iterator[object]:
+def _collect_holders(x: Any, depth: int, found: list[object]) -> None:
     """The objects that may keep something from one step to the next."""
     kind = type(x)
     if depth and kind is FunctionType:
-        yield x.__code__
+        found.append(x.__code__)
         held = [*map(_contents, x.__closure__ or ()), *(x.__defaults__ or ())]
     elif depth and kind is MethodType:
         held = [x.__self__, x.__func__]
     elif depth and kind is functools.partial:
         held = [x.func, *x.args, *x.keywords.values()]
-    elif depth and isinstance(x, tuple | list | dict) and len(x) <= _WIDTH:
+    elif depth and isinstance(x, (tuple, list, dict)) and len(x) <= _WIDTH:
         held = [*x.values()] if isinstance(x, dict) else [*x]
     else:
-        yield x
-        return
+        return found.append(x)
     for each in held:
         if not isinstance(each, _VALUES):
-            yield from _holders(each, depth - 1)
+            _collect_holders(each, depth - 1, found)
 
 
 def _contents(cell: Any) -> object:

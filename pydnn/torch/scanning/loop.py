@@ -26,7 +26,7 @@ class Request(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return next(iter(leaves(self.xs).values())).shape[0]
+        return self.noise.times.stop - self.noise.times.start
 
     def after_first_step(self, state: Any) -> "Request":
         rest = mapped(lambda _, x: x[:-1] if self.reverse else x[1:], self.xs)

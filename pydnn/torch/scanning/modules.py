@@ -1,6 +1,5 @@
 """The modules that a step calls: their hooks, and what they held before it ran."""
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -66,25 +65,28 @@ class Snapshot:
                 attribute.holder[attribute.name] = old
 
 
-@contextlib.contextmanager
-def observed(snapshot: Snapshot, refuse: Callable[[Refusal], None]) -> Iterator[None]:
-    """Each module that this thread calls joins the snapshot. One that has hooks is refused."""
-    hooks, key = torch_module._global_forward_pre_hooks, -id(snapshot)
-    hooks[key], observers = _observe, vars(_current).setdefault("observers", {})
-    observers[snapshot] = refuse
-    try:
-        yield
-    finally:
-        del observers[snapshot], hooks[key]
+class Observer:
+    """Within it, each module that this thread calls joins the snapshot. One that has hooks is
+    refused."""
+
+    def __init__(self, snapshot: Snapshot, refuse: Callable[[Refusal], None]) -> None:
+        self.snapshot, self.refuse = snapshot, refuse
+
+    def __enter__(self) -> None:
+        torch_module._global_forward_pre_hooks[-id(self)] = _observe
+        vars(_current).setdefault("observers", []).append(self)
+
+    def __exit__(self, *_: object) -> None:
+        del _current.observers[-1], torch_module._global_forward_pre_hooks[-id(self)]
 
 
 def _observe(module: nn.Module, _: object) -> None:
     """A hook for all modules, which runs before a module's own."""
-    for snapshot, refuse in getattr(_current, "observers", {}).items():
-        snapshot.add(module)
+    for observer in getattr(_current, "observers", ()):
+        observer.snapshot.add(module)
         if _has_hooks(module):
             cause = f"a {type(module).__name__} in the step has hooks, which would run only once"
-            refuse(Refusal(f"{cause}; remove them to have it compiled"))
+            observer.refuse(Refusal(f"{cause}; remove them to have it compiled"))
 
 
 def _has_hooks(module: nn.Module) -> bool:

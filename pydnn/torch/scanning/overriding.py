@@ -1,9 +1,8 @@
 """Calls that PyTorch does not show to a function mode, made visible to it."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,19 +30,20 @@ def apply(function: Any, *args: Any) -> Any:
     return super(_BASE, function).apply(*args)
 
 
-@contextlib.contextmanager
-def functions_as_calls() -> Iterator[None]:
-    """Each `autograd.Function` goes through `apply`, which changes nothing for other threads.
+_APPLY: Any = classmethod(apply)
 
-    Programs keep `Spike.apply` in variables, so this steps in where that calls its base class.
-    """
-    with _lock:
-        _users.append(None)
-        if len(_users) == 1:
-            _BASE.apply = classmethod(apply)
-    try:
-        yield
-    finally:
+
+class FunctionsAsCalls:
+    """Within it, each `autograd.Function` goes through `apply`. That changes nothing for other
+    threads. Programs keep `Spike.apply` in variables, so it steps in where that calls its base."""
+
+    def __enter__(self) -> None:
+        with _lock:
+            _users.append(self)
+            if len(_users) == 1:
+                _BASE.apply = _APPLY
+
+    def __exit__(self, *_: object) -> None:
         with _lock:
             _users.pop()
             if not _users:

@@ -42,12 +42,15 @@ from pydnn.torch.scanning.trees import leaves, mapped
 from pydnn.torch.scanning.working_out import NUMBER, Outcome, on_examples, unknown, worked_out
 
 BRANCHES = f"the step has more than {MOST_PATHS} paths; write some of its branches with torch.where"
+AUTOCAST = "autocast cannot be compiled; keep the step in float32"
 _ATOMS = {
     *(int, float, complex, bool, str, range, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
+_NONE = Effect.none
 _INDEX, _ASSIGN = Tensor.__getitem__, Tensor.__setitem__
 _COMPARISONS = {Tensor.__eq__, Tensor.__ne__}
+_PLAIN = MEANINGS.keys() - _COMPARISONS - {Tensor.type}
 _MOST_ENTRIES = 20_000
 
 _memo = Recent[Hashable, Outcome](_MOST_ENTRIES)
@@ -64,11 +67,6 @@ class _RowsWatch:
     def __contains__(self, size: object) -> bool:
         self.was_met |= size == self.count
         return size == self.count
-
-
-def check_autocast() -> None:
-    if torch.is_autocast_enabled("cpu"):
-        raise Refusal("autocast cannot be compiled; keep the step in float32")
 
 
 class Recorder(TorchFunctionMode):
@@ -92,8 +90,7 @@ class Recorder(TorchFunctionMode):
 
     def end(self) -> None:
         """From now on, a stand-in that lives has been kept by the step."""
-        self.is_over = True
-        self.begin(())
+        self.is_over, self.refusal, self._adopted = True, None, {}
 
     def begin(self, choices: Sequence[bool]) -> None:
         """A run of the step, in which its first branches go as given, and the others are taken."""
@@ -109,6 +106,8 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Some methods report only the type of their own tensor.
         options, is_varying = kwargs or {}, StandIn in types or StandIn in map(type, args)
+        if is_varying and func in _PLAIN and not self._adopted:
+            return self.record(func, args, options)
         if self._adopted and any(id(x) in self._adopted for x in leaves((args, options)).values()):
             args, options = mapped(lambda _, x: self._adopted.get(id(x), x), (args, options))
             is_varying = True
@@ -135,22 +134,22 @@ class Recorder(TorchFunctionMode):
         try:
             if self._operations > MOST_OPERATIONS:
                 raise too_large()
-            check_autocast()
-            if function not in MEANINGS or function is Tensor.type:
-                if (result := self._unlisted(function, args, options)) is not NotImplemented:
-                    return result
-            elif function in _COMPARISONS and args[1] is None:
-                return function is Tensor.__ne__
-            elif function is _INDEX or function is _ASSIGN:
+            if torch.is_autocast_enabled("cpu"):
+                raise Refusal(AUTOCAST)
+            is_plain = function in _PLAIN
+            if function is _INDEX or function is _ASSIGN:
                 args = self._with_plain_index(function, *args)
+            if (
+                not is_plain
+                and (result := self._unlisted(function, args, options)) is not NotImplemented
+            ):
+                return result
             detaches = self._has_gradients and not torch.is_grad_enabled()
-            key = function, self._setting, detaches, *map(self._key, args)
+            key = function, self._setting, detaches, *map(self.key, args)
             if options:
-                key += (*options, *map(self._key, options.values()))
-            outcome, lengths = (
-                _memo.get(key) or _memo.get((key, self.rows)),
-                self.surroundings.lengths,
-            )
+                key += (*options, *map(self.key, options.values()))
+            outcome = _memo.get(key) or _memo.get((key, self.rows))
+            lengths = self.surroundings.lengths
             if outcome is None or (
                 lengths and any(substitute(x, lengths) < 0 for x in outcome.guards)
             ):
@@ -162,11 +161,11 @@ class Recorder(TorchFunctionMode):
 
     def value(self, x: Tensor) -> Traced:
         if type(x := self._adopted.get(id(x), x)) is StandIn:
-            self._key(x)
+            self.key(x)
             return x.variable.read().within(self.batch)
         return joined([Traced(node, None, self.batch) for node in self.surroundings.capture(x)[0]])
 
-    def _key(self, x: Any) -> object:
+    def key(self, x: Any) -> object:
         if (kind := type(x)) is StandIn:
             if x.recorder is not self or self.is_over:
                 raise Refusal(LEFT_OVER)
@@ -175,12 +174,12 @@ class Recorder(TorchFunctionMode):
             return kind, x
         if isinstance(x, Tensor):
             return self.surroundings.capture(x)
-        if isinstance(x, tuple | list):
-            return kind, *map(self._key, x)
+        if isinstance(x, (tuple, list)):
+            return kind, *map(self.key, x)
         if kind is slice:
             return kind, *map(_bound, (x.start, x.stop, x.step))
         if isinstance(x, np.number | np.bool_):
-            return self._key(x.item())
+            return self.key(x.item())
         if isinstance(x, type) and x.__module__ == "torch":
             return x
         raise Refusal(f"an argument of type {kind.__name__} cannot be compiled; make it a tensor")
@@ -204,6 +203,8 @@ class Recorder(TorchFunctionMode):
         first: Any = args[0] if args else None
         if not self._has_gradients and torch.is_grad_enabled():
             self.with_own_gradients.update(x.key for x in values)
+        if effect is _NONE and container is None:
+            return stand_in(self, Holder(values[0]))
         if effect is Effect.same:
             return first
         if effect is Effect.write or effect is Effect.rebind:
@@ -279,6 +280,8 @@ class Recorder(TorchFunctionMode):
         """The calls that are no plain functions of values."""
         if function is Tensor.__bool__:
             return self._decide(self.value(args[0]))
+        if function in _COMPARISONS and args[1] is None:
+            return function is Tensor.__ne__
         if function is random_draw:
             return self._draw(*args)
         if function is overriding.apply:

@@ -174,15 +174,19 @@ class Surroundings:
         """The nodes of its parts, as weights, and its type."""
         if (key := self._keys.get(id(tensor))) is None:
             require_plain(tensor, "a tensor that the step uses")
-            shape: list[Dim] = [*tensor.shape]
-            for axis, name in self._free.get(len(self.tensors), {}).items():
-                if not 1 < self.lengths.setdefault(name, tensor.shape[axis]) == shape[axis]:
-                    raise Refusal("a length that was free is 1, or differs from its twin")
-                shape[axis] = symbol(name)
-            nodes = _weight(len(self.tensors), (*shape,), tensor.dtype, self._real)
-            key = self._keys[id(tensor)] = nodes, tensor.dtype
+            shape, dtype = self._free_shape(tensor) if self._free else tensor.shape, tensor.dtype
+            key = _weight(len(self.tensors), shape, dtype, self._real), dtype
+            self._keys[id(tensor)] = key
             self.tensors.append(tensor)
         return key
+
+    def _free_shape(self, tensor: Tensor) -> G.Shape:
+        shape: list[Dim] = [*tensor.shape]
+        for axis, name in self._free.get(len(self.tensors), {}).items():
+            if not 1 < self.lengths.setdefault(name, tensor.shape[axis]) == shape[axis]:
+                raise Refusal("a length that was free is 1, or differs from its twin")
+            shape[axis] = symbol(name)
+        return tuple(shape)
 
     def lifted(self, number: float, dtype: torch.dtype) -> Tensor:
         """A number as a weight, whose node tells `is_number` what it was."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pydnn.core.errors import InvalidArguments
-from pydnn.torch.scanning.overriding import functions_as_calls
+from pydnn.torch.scanning.overriding import FunctionsAsCalls
 from pydnn.torch.scanning.trees import filled, leaves, mapped
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
@@ -34,7 +34,7 @@ _OPERATORS = {
 
 
 def checked_pair(returned: object) -> tuple[Any, Any]:
-    if isinstance(returned, tuple | list) and len(returned) == 2:
+    if isinstance(returned, (tuple, list)) and len(returned) == 2:
         return returned[0], returned[1]
     got = f"{len(returned)} values" if isinstance(returned, tuple) else type(returned).__name__
     raise InvalidArguments(f"step: expected it to return (state, outputs), got {got}")
@@ -64,8 +64,9 @@ def reads_only_forms(function: Any, args: Sequence[Any], options: Mapping[str, A
 
 def survivors(references: Iterable[weakref.ref[Any]], generation: int = 1) -> list[Any]:
     """What is still referred to, other than by garbage of that generation or a younger one."""
-    if alive := [each for each in references if each() is not None]:
-        gc.collect(generation)
+    if not (alive := [each for each in references if each() is not None]):
+        return []
+    gc.collect(generation)
     return [found for each in alive if (found := each()) is not None]
 
 
@@ -129,7 +130,7 @@ class Tape(TorchFunctionMode):
         given = sorted(leaves((state, x)).items(), key=lambda pair: repr(pair[0]))
         aliases = filled((state, x), {p: self._alias(y) if _is_tensor(y) else y for p, y in given})
         self.given = mapped(self._slot, aliases)
-        with self, functions_as_calls():
+        with self, FunctionsAsCalls():
             returned = step(*aliases)
         self.returned = mapped(self._slot, checked_pair(returned))
         references = [*map(weakref.ref, self._aliases.values())]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 import pydnn.graph as G
+from pydnn.core.recent import Recent
 from pydnn.frontends.tracing.aliasing import Holder
 from pydnn.frontends.tracing.refusal import Refusal
 from pydnn.frontends.tracing.values import (
+    SharedRows,
     Traced,
     check_size,
     joined,
@@ -28,14 +30,16 @@ from pydnn.scan.cell import TracedCell
 from pydnn.torch.scanning.branches import MOST_PATHS, Way, merged
 from pydnn.torch.scanning.layout import Axis, RowAxes, as_seen, rows_at
 from pydnn.torch.scanning.loop import Request
-from pydnn.torch.scanning.modules import Snapshot, observed
-from pydnn.torch.scanning.overriding import functions_as_calls
+from pydnn.torch.scanning.modules import Observer, Snapshot
+from pydnn.torch.scanning.overriding import FunctionsAsCalls
 from pydnn.torch.scanning.recorder import BRANCHES, Recorder
 from pydnn.torch.scanning.rows import RowFinder
-from pydnn.torch.scanning.standins import TYPES, numpy_type, sizes_of, stand_in
+from pydnn.torch.scanning.standins import TYPES, StandIn, numpy_type, sizes_of, stand_in
 from pydnn.torch.scanning.surroundings import Source
 from pydnn.torch.scanning.tape import Step, checked_pair
 from pydnn.torch.scanning.trees import Path, filled, leaves, mapped, spelled
+
+_endings = Recent[Hashable, tuple[dict[Path, Traced], tuple[Node, ...]]](1024)
 
 
 class Unsettled(Refusal):
@@ -70,6 +74,8 @@ class Trace(NamedTuple):
         outputs, finals = iter(tensors[:count]), iter(tensors[count:])
 
         def seen(rest: Iterator[Tensor], place: int, x: Traced) -> Tensor:
+            if x.axis == 0 and x.dtype.kind == "f":
+                return next(rest)
             parts = [as_seen(next(rest), place, x.axis) for _ in x.parts]
             if x.dtype.kind in "bc":
                 return parts[0].bool() if x.dtype.kind == "b" else torch.complex(*parts)
@@ -90,10 +96,9 @@ def trace(
         recorder.end()
     if request.lengths is not None and any(x.axis is None for x in leaves(results).values()):
         raise Refusal("with lengths, each state and output needs an axis for the rows")
-    noises = [node for node, _ in recorder.draws.values()]
     cell, sources, paths = _cell(
-        (*itertools.chain(*layout.inputs), *noises),
-        (*itertools.chain(*layout.states),),
+        layout.inputs + tuple([(node,) for node, _ in recorder.draws.values()]),
+        layout.states,
         ways,
         layout.real,
         request.reverse,
@@ -102,16 +107,18 @@ def trace(
 
     def laid_out(tree: Any, place: int, axes: Sequence[Axis]) -> list[Tensor]:
         return [
-            rows_at(part, place, axis, layout.rows)
+            part if axis == 0 else rows_at(part, place, axis, layout.rows)
             for x, axis in zip(leaves(tree).values(), axes, strict=True)
             for part in ((x.real, x.imag) if x.is_complex() else (x,))
         ]
 
     def tensors() -> list[Tensor]:
-        noise = [request.noise.sequence(*key) for key in recorder.draws]
         return [
             *laid_out(request.xs, 1, layout.input_axes),
-            *laid_out(noise, 1, [axis for _, axis in recorder.draws.values()]),
+            *(
+                rows_at(request.noise.sequence(*key), 1, axis, layout.rows)
+                for key, (_, axis) in recorder.draws.items()
+            ),
             *laid_out(request.state, 0, layout.state_axes),
             *itertools.starmap(recorder.surroundings.tensor_for, sources),
         ]
@@ -141,6 +148,8 @@ def _explored(
                 raise
             failure, nodes = error, None
         ways.append(Way((*recorder.decisions,), nodes))
+        if not recorder.decisions:
+            break
         taken = [each.is_taken for each in recorder.decisions]
         waiting += ([*taken[:n], False] for n in range(len(choices), len(taken)) if snapshot)
         if len(ways) + len(waiting) > MOST_PATHS:
@@ -162,31 +171,52 @@ def _one_path(
     """The nests of results, and the nodes of their parts."""
     state = _stand_ins(recorder, request.state, layout.states, layout.state_axes)
     x = _stand_ins(recorder, request.xs, layout.inputs, layout.input_axes)
-    olds = {path: recorder.value(each) for path, each in leaves(state).items()}
-    new_state, y = checked_pair(_run(request.step, recorder, snapshot, state, x))
-    if (new := leaves(new_state)).keys() != olds.keys():
+    returned = checked_pair(_run(request.step, recorder, snapshot, state, x))
+    given, tensors = leaves(state), leaves(returned)
+    key = layout.states, layout.is_batched, layout.state_axes, layout.rows, *given, *tensors
+    if {*map(type, tensors.values())} == {StandIn} and not recorder.with_own_gradients:
+        key += tuple(map(recorder.key, tensors.values()))
+        if (found := _endings.get(key)) is None:
+            found = _endings[key] = _ending(recorder, layout, given, tensors)
+    else:
+        found = _ending(recorder, layout, given, tensors)
+    return filled(returned, found[0]), found[1]
+
+
+def _ending(
+    recorder: Recorder, layout: RowAxes, states: dict[Path, Tensor], tensors: dict[Path, Any]
+) -> tuple[dict[Path, Traced], tuple[Node, ...]]:
+    """For the tensors that a step returns: their values, and the nodes of those, the states
+    first."""
+    if {path[1:] for path in tensors if path[0] == 0} != states.keys():
         raise Unsettled("the state changes its structure; return it as it came in")
     with G.for_any_rows():
-        nexts = {path: _next_state(recorder, path, new[path], old) for path, old in olds.items()}
-        y = mapped(lambda path, each: _output(recorder, path, each, layout), y)
-    values = *nexts.values(), *leaves(y).values()
-    return (filled(new_state, nexts), y), tuple([part.node for x in values for part in x.parts])
+        values = {
+            (0, *path): _next_state(recorder, path, tensors[0, *path], recorder.value(old))
+            for path, old in states.items()
+        }
+        outputs = (path for path in tensors if path[0] == 1)
+        values |= {path: _output(recorder, path[1:], tensors[path], layout) for path in outputs}
+    return values, tuple(part.node for x in values.values() for part in x.parts)
 
 
 def _stand_ins(
     recorder: Recorder, tree: Any, nodes: Sequence[Sequence[Node]], axes: Sequence[Axis]
 ) -> Any:
-    values = (
-        joined([Traced(node, axis, recorder.batch) for node in parts])
-        for parts, axis in zip(nodes, axes, strict=True)
-    )
+    values = map(_argument, nodes, axes, itertools.repeat(recorder.batch.real))
     return mapped(lambda *_: stand_in(recorder, Holder(next(values), None, True)), tree)
+
+
+@functools.lru_cache(1024)
+def _argument(parts: Sequence[Node], axis: Axis, real: np.dtype[Any]) -> Traced:
+    """Like a remembered result, it joins the trace's batch when it is read."""
+    return joined([Traced(node, axis, SharedRows(real, (), None)) for node in parts])  # type: ignore[arg-type]
 
 
 def _run(step: Step, recorder: Recorder, snapshot: Snapshot, state: Any, x: Any) -> object:
     """The data may never take this path, so it must leave the modules as they were."""
     try:
-        with observed(snapshot, recorder.refuse), recorder, functions_as_calls():
+        with Observer(snapshot, recorder.refuse), recorder, FunctionsAsCalls():
             returned = step(state, x)
     except Exception:
         if recorder.refusal is None:
@@ -243,14 +273,15 @@ def _in_all_rows(x: Traced) -> Traced:
 
 @functools.lru_cache(256)
 def _cell(
-    inputs: tuple[Node, ...],
-    states: tuple[Node, ...],
+    parts_of_inputs: tuple[tuple[Node, ...], ...],
+    parts_of_states: tuple[tuple[Node, ...], ...],
     ways: tuple[Way, ...],
     real: np.dtype[Any],
     reverse: bool,
     with_lengths: bool,
 ) -> tuple[TracedCell, list[tuple[Source, torch.dtype]], tuple[TracedCell | None, ...]]:
     """With the sources of its rows and weights, and the cells of its paths."""
+    inputs, states = (tuple(itertools.chain(*x)) for x in (parts_of_inputs, parts_of_states))
     results = merged(ways, real) if len(ways) > 1 else ways[0].results or ()
     if any(0 in y.shape for y in results):
         raise Refusal("an output without elements cannot be compiled; leave it out")

@@ -8,33 +8,38 @@ import torch
 Path: TypeAlias = tuple[Hashable, ...]
 
 
+_NESTS = tuple, list, dict
+
+
 def mapped(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
     """The same nest, with `function(path, leaf)` for each leaf."""
-    if isinstance(tree, tuple | list):
-        items = [mapped(function, each, (*path, index)) for index, each in enumerate(tree)]
-        if type(tree) is torch.Size:  # under a tracer, it may hold tensors
-            return tuple(items)
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if not isinstance(tree, _NESTS):
+        return None if tree is None else function(path, tree)
     if isinstance(tree, dict):
         copy = tree.copy()
         for key, each in tree.items():
             copy[key] = mapped(function, each, (*path, key))
         return copy
-    return None if tree is None else function(path, tree)
+    items = [mapped(function, each, (*path, index)) for index, each in enumerate(tree)]
+    if (kind := type(tree)) in (tuple, torch.Size):  # under a tracer, a size may hold tensors
+        return tuple(items)
+    return kind(*items) if hasattr(tree, "_fields") else kind(items)
 
 
 def leaves(tree: Any) -> dict[Path, Any]:
+    if not isinstance(tree, _NESTS):
+        return {} if tree is None else {(): tree}
     found: dict[Path, Any] = {}
     _collect(tree, (), found)
     return found
 
 
 def _collect(tree: Any, path: Path, found: dict[Path, Any]) -> None:
-    if isinstance(tree, tuple | list | dict):
-        for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
+    for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(each, _NESTS):
             _collect(each, (*path, key), found)
-    elif tree is not None:
-        found[path] = tree
+        elif each is not None:
+            found[*path, key] = each
 
 
 def filled(tree: Any, values: dict[Path, Any]) -> Any:

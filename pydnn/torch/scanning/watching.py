@@ -23,7 +23,7 @@ from pydnn.torch.scanning.checked_tape import CheckedTape
 from pydnn.torch.scanning.history import code_of
 from pydnn.torch.scanning.layout import layouts_of
 from pydnn.torch.scanning.loop import PlainLoop, Request, forms_of
-from pydnn.torch.scanning.modules import Attribute, Snapshot, observed
+from pydnn.torch.scanning.modules import Attribute, Observer, Snapshot
 from pydnn.torch.scanning.recorder import Recorder
 from pydnn.torch.scanning.surroundings import DRAW
 from pydnn.torch.scanning.tape import Tape, survivors, with_tensors
@@ -119,7 +119,7 @@ class Watch:
 
     def _next_tape(self) -> CheckedTape:
         tape = CheckedTape(self._request.noise, self.loop.times[0])
-        with observed(self._snapshot, tape.note):
+        with Observer(self._snapshot, tape.note):
             tape.record(self._request.step, *self.loop.arguments())
         return tape
 
