@@ -88,10 +88,6 @@ class Recorder(TorchFunctionMode):
     def sizes(self) -> Sizes:
         return ("rows", self.rows), *self.surroundings.lengths.items()
 
-    def end(self) -> None:
-        """From now on, a stand-in that lives has been kept by the step."""
-        self.is_over, self.refusal, self._adopted = True, None, {}
-
     def begin(self, choices: Sequence[bool]) -> None:
         """A run of the step, in which its first branches go as given, and the others are taken."""
         self.decisions: list[Decision] = []
@@ -102,6 +98,10 @@ class Recorder(TorchFunctionMode):
         self._adopted: dict[int, StandIn] = {}
         """For the step's own tensors, into which it has written its varying values."""
         self._choices, self._operations, self._drawn = choices, 0, 0
+
+    def end(self) -> None:
+        """From now on, a stand-in that lives has been kept by the step."""
+        self.is_over, self.refusal, self._adopted = True, None, {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Some methods report only the type of their own tensor.
