@@ -26,8 +26,8 @@ LEVELS = {
     ],
     "pydnn.frontends": ["einsum", "tracing onnx"],
     "pydnn.lower": [
-        "emit", "nests", "scans", "pipeline scan_steps systems", "loops", "control", "graphs",
-        "model",
+        "emit", "nests", "scans", "quantization", "pipeline scan_steps systems", "loops",
+        "control", "graphs", "model",
     ],
 }  # fmt: skip
 HOST = ("pydnn.codegen.host", "pydnn.codegen.runtime")

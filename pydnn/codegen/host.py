@@ -68,7 +68,8 @@ def _best(limit: str) -> Isa:
     if host.is_arm:
         # A processor's name implies these, though the system may have turned them off.
         features = ",".join(filter(None, [host.features, "-sve", "-sme"]))
-        return Isa(GENERIC if limit == "generic" else NEON, replace(host, features=features))
+        neon = replace(NEON, has_int8_dot=host.has("dotprod"))
+        return Isa(GENERIC if limit == "generic" else neon, replace(host, features=features))
     if not host.is_x86:
         return Isa(GENERIC, host)
     if limit == "avx512" and all(host.has(f"avx512{part}") for part in ("f", "bw", "vl", "dq")):

@@ -21,6 +21,11 @@ class Geometry:
     multiplies_by_lane: bool = False
     """Whether a multiply-add can take one factor from any lane of a register."""
 
+    @property
+    def has_signed_dot(self) -> bool:
+        """Arm's dot product takes two signed bytes, and x86's an unsigned and a signed one."""
+        return self.has_int8_dot and self.multiplies_by_lane
+
 
 @dataclass(frozen=True)
 class Target:

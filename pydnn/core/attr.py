@@ -17,11 +17,13 @@ class FpMath(Choice):
     bf16 = "bf16"
     f16 = "f16"
     tf32 = "tf32"
+    int8 = "int8"
+    """For weights that are known ahead, as those of models and layers are."""
     any = "any"
 
     @property
     def matrices(self) -> DataType:
-        """The type in which f32 matrices are held."""
+        """The type of float in which f32 matrices are held."""
         narrow = {"bf16": DataType.bf16, "any": DataType.bf16, "f16": DataType.f16}
         return narrow.get(self, DataType.f32)
 

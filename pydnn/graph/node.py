@@ -24,7 +24,7 @@ from pydnn.core.sizes import Dim, equal
 Shape: TypeAlias = tuple[Dim, ...]
 Operand: TypeAlias = Union["Node", float]
 
-BOOL, F32, S64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.int64)
+BOOL, F32, S32, S64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.int64)
 
 
 class Type(NamedTuple):

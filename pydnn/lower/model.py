@@ -22,6 +22,7 @@ def planned(
     fpmath: FpMath = FpMath.strict,
     is_timed: bool = False,
     keeps_scans: bool = False,
+    saves_bytes: bool = False,
 ) -> Image:
     """`build` gives the graph, under `guarding(example, least)`.
 
@@ -29,12 +30,14 @@ def planned(
     `is_timed`, it takes that of its counters last.
     """
 
+    saves_bytes = saves_bytes or machine.isa.target.is_standalone
+
     def commands(planning: Planning) -> list[Command]:
         graph = build()
         planning.outputs += arguments_for(graph.outputs, planning)
         planning.inputs += arguments_for(graph.inputs, planning)
         stopwatch = Stopwatch(machine.isa, planning.argument()) if is_timed else None
-        context = Context(planning, fpmath, keeps_scans, stopwatch=stopwatch)
+        context = Context(planning, fpmath, keeps_scans, saves_bytes, stopwatch=stopwatch)
         ready = prepared_for(graph, context)
         parts = stages(steps_of(ready, planning.inputs, planning.outputs, context), context)
         planning.cycles = sum(part.cycles for part in parts)

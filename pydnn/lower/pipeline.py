@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from pydnn.codegen.machine import Geometry
 from pydnn.core.attr import FpMath
+from pydnn.core.dtypes import DataType
 from pydnn.core.verbose import dump
 from pydnn.graph.denormals import has_denormal_scalar
 from pydnn.graph.graph import Graph
@@ -23,6 +24,9 @@ from pydnn.graph.passes.winograd import winograd_convolutions
 from pydnn.lower.nests.context import Context
 from pydnn.lower.nests.passes.products import products_on_panels
 from pydnn.lower.nests.passes.storage import narrow_exact_weights
+from pydnn.lower.quantization import keep_codes, quantize_weights
+
+Pass = Callable[[Graph], Graph]
 
 
 def prepared(
@@ -34,8 +38,11 @@ def prepared(
 ) -> Graph:
     """If it `keeps_scans`, one of a single step packs its weights as a longer one does. If it
     `saves_bytes`, no weights grow."""
-    passes: list[Callable[[Graph], Graph]] = [
+    is_quantized = fpmath is FpMath.int8
+    quantize: Pass = functools.partial(quantize_weights, geometry=geometry, saves_bytes=saves_bytes)
+    passes: list[Pass] = [
         *([] if keeps_scans else [inline_single_steps]),
+        functools.partial(keep_codes, geometry=geometry, may_round=is_quantized),
         multiply_by_exact_reciprocals,
         fold_constants,
         indices_as_views,
@@ -47,7 +54,8 @@ def prepared(
         functools.partial(fold_scales, fpmath=fpmath),
         merge_products,
         fit_convolutions_to_pools,
-        *([] if saves_bytes or fpmath is not FpMath.strict else [winograd_convolutions]),
+        *[quantize, fold_constants] * is_quantized,
+        *([] if saves_bytes or fpmath.matrices is not DataType.f32 else [winograd_convolutions]),
         functools.partial(products_on_panels, geometry=geometry, fpmath=fpmath),
         fold_constants,
         narrow_exact_weights,
@@ -63,9 +71,7 @@ def prepared(
 def prepared_for(graph: Graph, context: Context) -> Graph:
     """The graph after all passes. Folding can both make a denormal scalar and hide one."""
     isa = context.isa
-    ready = prepared(
-        graph, isa.geometry, context.fpmath, context.keeps_scans, isa.target.is_standalone
-    )
+    ready = prepared(graph, isa.geometry, context.fpmath, context.keeps_scans, context.saves_bytes)
     context.planning.keeps_denormals |= has_denormal_scalar([*graph.nodes, *ready.nodes])
     context.labels.update(ready.labels)
     return ready

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.codegen.gemm import weight_format
+from pydnn.codegen.gemm import Int8AsF32, SignedDotInt8, weight_format, word_format
 from pydnn.codegen.program import Command, Tensor, at_step_zero
 from pydnn.core.dtypes import DataType
 from pydnn.core.sizes import Dim, symbol, symbols_in
-from pydnn.graph.graph import Graph
-from pydnn.graph.node import F32, Node
+from pydnn.graph.graph import Graph, base_of, replaced
+from pydnn.graph.node import F32, Node, name_of, parameter
 from pydnn.graph.operators.control import Step
 from pydnn.lower import scans
 from pydnn.lower.nests import steps
@@ -78,11 +78,10 @@ def _depends(later: steps.ProgramStep, earlier: steps.ProgramStep) -> bool:
 
 def _step(context: Context, runs: tuple[_ScanOperands, ...]) -> _ScanStep:
     node = runs[0].node
-    step = _of_known_sizes(node)
+    step, numerics = _with_numerics(_of_known_sizes(node), context)
     count = node.attrs["steps"]
     rows = node.inputs[0].shape[node.attrs["counts"][0] > 0]
     results = [f"result {index}" for index in range(len(node.results))]
-    numerics = Numerics(weight_format(context.fpmath.matrices, DataType.f32, context.isa.geometry))
     states = len(step.states)
     schedule = scans.schedule(Recurrence.of(step, results[states:], results[:states]), numerics)
     names = [*(x.attrs["name"] for x in step.graph.inputs), *results]
@@ -95,6 +94,25 @@ def _step(context: Context, runs: tuple[_ScanOperands, ...]) -> _ScanStep:
         cycles=serial_cycles(schedule, context.planning.machine, count, rows) * len(runs),
         runs=runs,
     )
+
+
+def _with_numerics(step: Step, context: Context) -> tuple[Step, Numerics]:
+    """The engine sees 8-bit weights as the numbers that they hold. If all that they multiply has
+    been rounded, so that it fits their format, the products are of integers."""
+    geometry, products = context.isa.geometry, [x for x in step.graph.nodes if x.op == "matmul"]
+    widened = {base_of(x.inputs[1]) for x in products}
+    codes = {
+        x: parameter(name_of(x.inputs[0]), x.shape)
+        for x in sorted(widened, key=lambda x: x.digest)
+        if x.op == "cast" and x.inputs[0] in step.weights and x.inputs[0].dtype == np.int8
+    }
+    if codes and len(codes) == len(widened) and all(x.inputs[0].op == "rint" for x in products):
+        numerics = Numerics(SignedDotInt8() if geometry.has_signed_dot else word_format(geometry))
+    else:
+        usual = weight_format(context.fpmath.matrices, DataType.f32, geometry)
+        numerics = Numerics(usual, tuple((name_of(x), Int8AsF32()) for x in codes.values()))
+    body = Graph(step.graph.inputs, tuple(replaced(step.graph.outputs, codes)))
+    return Step.of(body, step.counts), numerics
 
 
 def _of_known_sizes(node: Node) -> Step:

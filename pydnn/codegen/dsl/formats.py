@@ -47,7 +47,8 @@ class Quantization(NamedTuple):
 
 
 class Format(NamedTuple):
-    """Values of `dtype`, held in `element`: its own type, or a wider one that a tile prefers."""
+    """Values of `dtype`, held in `element`: its own type, or one that a tile prefers. For f32 that
+    may be an integer, if they are whole numbers that fit."""
 
     dtype: DataType
     element: RegisterType
@@ -89,8 +90,8 @@ class Format(NamedTuple):
             assert quantization is not None
             code = (stored.to(I32) - self.offset).to(F32)
             return (code - quantization.shift) * quantization.step
-        if self.element == F32:
-            return stored
+        if self.dtype is DataType.f32 or self.element == F32:
+            return stored.to(F32)
         if self.dtype is DataType.bf16:
             return (stored.to(U32) << 16).bits_as(F32)
         return stored.bits_as(F16).to(F32) if _converts_f16() else _from_f16(stored.to(U32))
@@ -103,6 +104,8 @@ class Format(NamedTuple):
             return (code + self.offset).to(self.element)
         if self.element == F32:
             return self.round(value)
+        if self.dtype is DataType.f32:
+            return ((value + ROUNDER).bits_as(I32) - 0x4B40_0000).to(self.element)
         if self.dtype is DataType.bf16:
             return (self.round(value).bits_as(U32) >> 16).to(U16)
         return value.to(F16).bits_as(U16) if _converts_f16() else _to_f16(value).to(U16)

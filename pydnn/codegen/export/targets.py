@@ -40,8 +40,9 @@ def _x86(triple: str, link: str) -> Platform:
     return Platform(machine, link, replace(machine.isa.target, features="+sse2"))
 
 
-def _aarch64(triple: str, link: str) -> Platform:
-    return Platform(_machine(NEON, triple, "generic", "+neon", _PHONE), link)
+def _aarch64(triple: str, link: str, has_dot: bool = False) -> Platform:
+    geometry, features = replace(NEON, has_int8_dot=has_dot), "+neon" + ",+dotprod" * has_dot
+    return Platform(_machine(geometry, triple, "generic", features, _PHONE), link)
 
 
 def _cortex(cpu: str) -> Platform:
@@ -58,7 +59,13 @@ PLATFORMS = {
     "aarch64-android": _aarch64(
         "aarch64-unknown-linux-android21", "aarch64-linux-android21-clang {sources}"
     ),
-    "aarch64-macos": _aarch64("arm64-apple-macosx11.0", "cc -arch arm64 {sources}"),
+    "aarch64-linux-dotprod": _aarch64(
+        "aarch64-unknown-linux-gnu", "aarch64-linux-gnu-gcc {sources}", True
+    ),
+    "aarch64-android-dotprod": _aarch64(
+        "aarch64-unknown-linux-android21", "aarch64-linux-android21-clang {sources}", True
+    ),
+    "aarch64-macos": _aarch64("arm64-apple-macosx11.0", "cc -arch arm64 {sources}", True),
     "aarch64-ios": _aarch64("arm64-apple-ios12.0", "xcrun -sdk iphoneos cc -arch arm64 {sources}"),
     "armv7-linux": Platform(
         _machine(GENERIC, "armv7-unknown-linux-gnueabihf", "generic", "+neon,+vfp3", _PHONE),

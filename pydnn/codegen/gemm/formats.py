@@ -129,7 +129,50 @@ class WidenedInt8(WeightFormat):
         return self._vector(row, half, lanes).load(2 * lanes).to(I16)
 
     def multiply_add(self, sums: Value, operand: Value, weights: Value) -> Value:
+        lanes, target = sums.type.lanes, ir.target()
+        if target.has("avx512vnni" if lanes == 16 else "avxvnni"):
+            name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
+            return intrinsic(name, sums.type, sums, operand, weights.bits_as(I32))
         return sums + pair_products(operand.bits_as(I16), weights)
+
+
+@dataclass(frozen=True)
+class LongInt8(WidenedInt8):
+    """For NEON, whose 16-bit multiply-add takes no pairs, but a factor from any lane."""
+
+    def load(self, row: Pointer, half: int, lanes: int) -> Value:
+        pairs = self._vector(row, half, lanes).load(2 * lanes)
+        return shuffle([pairs], [*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)]).to(I16)
+
+    def multiply_add(self, sums: Value, operand: Value, weights: Value) -> Value:
+        lanes = sums.type.lanes
+        for k in range(2):
+            factor = shuffle([operand.bits_as(I16)], [k] * lanes)
+            sums += factor.to(I32) * shuffle([weights], range(k * lanes, (k + 1) * lanes)).to(I32)
+        return sums
+
+
+@dataclass(frozen=True)
+class DualInt8(WidenedInt8):
+    """For one lane. Cortex-M widens every other byte of a word, and multiplies two halves at once,
+    so one load serves both columns of a panel."""
+
+    def row_axes(self, plain: tuple[int, int, int]) -> tuple[int, int, int]:
+        return plain
+
+    def load(self, row: Pointer, half: int, lanes: int) -> Value:
+        word = row.view(U32).load()
+        word = ((word >> 8) | (word << 24) if half else word).bits_as(I32)
+        if ir.target().is_arm32:
+            return intrinsic("llvm.arm.sxtb16", I32, word)
+        return ((word << 24 >> 24) & 0xFFFF) | (word << 8 >> 24 << 16)
+
+    def multiply_add(self, sums: Value, operand: Value, weights: Value) -> Value:
+        total, a = sums.lane(0), operand.lane(0)
+        if ir.target().is_arm32:
+            return intrinsic("llvm.arm.smlad", I32, a, weights, total).splat(1)
+        low = (a << 16 >> 16) * (weights << 16 >> 16)
+        return (total + low + (a >> 16) * (weights >> 16)).splat(1)
 
 
 @dataclass(frozen=True)
@@ -155,6 +198,34 @@ class DotInt8(WeightFormat):
         return sums + _add_neighbours(_add_neighbours(products))
 
 
+@dataclass(frozen=True)
+class SignedDotInt8(DotInt8):
+    """Arm's `sdot`, so u8 data is offset."""
+
+    def operand(self, data: DataType) -> Format:
+        return Format(data, I8, offset=-128 if data is DataType.u8 else 0)
+
+    def multiply_add(self, sums: Value, operand: Value, weights: Value) -> Value:
+        a, b = operand.bits_as(I8), weights.bits_as(I8)
+        if ir.target().has("dotprod"):
+            return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, a, b)
+        return sums + _add_neighbours(_add_neighbours(a.to(I32) * b.to(I32)))
+
+
+def word_format(geometry: Geometry) -> WeightFormat:
+    """Of 8-bit weights, for a left operand of 16 bits."""
+    if geometry.lanes == 1:
+        return DualInt8()
+    return LongInt8() if geometry.multiplies_by_lane else WidenedInt8()
+
+
+def byte_format(geometry: Geometry) -> WeightFormat:
+    """The same for one of 8 bits."""
+    if geometry.has_signed_dot:
+        return SignedDotInt8()
+    return DotInt8() if geometry.has_int8_dot else word_format(geometry)
+
+
 def weight_format(weights: DataType, data: DataType, geometry: Geometry) -> WeightFormat:
     """The fastest for weights that are held in one type, and a left operand of another."""
     if weights is DataType.bf16:
@@ -162,7 +233,7 @@ def weight_format(weights: DataType, data: DataType, geometry: Geometry) -> Weig
     if weights is DataType.s8 and data.is_float:
         return Int8AsF32()
     if weights is DataType.s8:
-        return DotInt8() if geometry.has_int8_dot else WidenedInt8()
+        return byte_format(geometry)
     return WidenedF16() if weights is DataType.f16 else WeightFormat()
 
 
@@ -175,6 +246,8 @@ _PMADDWD = {
 
 def pair_products(a: Value, b: Value) -> Value:
     """a[2i]·b[2i] + a[2i + 1]·b[2i + 1], from i16 lanes to half as many i32 lanes."""
+    if ir.target().is_wasm:
+        return intrinsic("llvm.wasm.dot", I32.vector(4), a, b)
     feature, name = _PMADDWD[a.type.lanes]
     if ir.target().has(feature):
         return intrinsic(name, I32.vector(a.type.lanes // 2), a, b)

@@ -54,7 +54,7 @@ def multiply(name: str, isa: Isa, format: WeightFormat, is_deep: bool = False) -
             product, done = _TileOperands.at(addresses, Pointer.at(block)), Variable(0)
             if rows == 1 and can_interleave(isa, format):
                 _interleave_deferred(isa, format, product, done, vectors)
-            for width in _widths(isa, rows):
+            for width in _widths(isa, format, rows):
                 with loop(done.value, vectors - (width - 1), width, is_outer=True) as vector:
                     _tile(isa, format, rows, width, product.from_vector(vector, isa.lanes))
                     done.value = vector + width
@@ -67,9 +67,11 @@ def multiply(name: str, isa: Isa, format: WeightFormat, is_deep: bool = False) -
         define_deep(name, shallow, isa, format)
 
 
-def _widths(isa: Isa, rows: int) -> list[int]:
+def _widths(isa: Isa, format: WeightFormat, rows: int) -> list[int]:
     """In vectors, widest first. More than a panel is for rows too few to fill the pipeline."""
-    wide = (6, 4) if isa.target.is_wasm else (8, 6, 4)
+    wide: Sequence[int] = (6, 4) if isa.target.is_wasm else (8, 6, 4)
+    if isa.lanes == 1 and not format.sums.is_float:  # these sums share registers with addresses
+        wide = [4] if rows == 1 else []
     return [width for width in wide if rows * width <= _SUMS_IN_FLIGHT] + [PANEL, 1]
 
 
@@ -190,6 +192,7 @@ class _Sums:
 
 def _tile(isa: Isa, format: WeightFormat, rows: int, width: int, of: _TileOperands) -> None:
     sets, unroll = _sets_and_unrolling(isa, rows, width)
+    sets = 1 if isa.lanes == 1 and not format.sums.is_float else sets
     is_roomy = min(rows, width) == 1 and format.sums.is_float and not format.pairs_columns
     is_by_lane = isa.geometry.multiplies_by_lane and sets == 1 and width <= PANEL
     if is_by_lane := is_by_lane and format.sums.is_float and format.group == 1:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from pydnn.codegen.dsl import Format, Quantization, Value
-from pydnn.codegen.gemm import PANEL, weight_format
-from pydnn.codegen.machine import GENERIC
+from pydnn.codegen.gemm import PANEL, WeightFormat
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.sizes import Dim
 from pydnn.graph.node import (
     F32,
+    S32,
     TABLE,
     Node,
     Operator,
@@ -115,30 +115,34 @@ def contiguous(x: Node) -> Node:
 TABLE["contiguous"] = Operator("move", lambda x: x.type, lambda x: x)
 
 
-def panel_product(a: Node, panels: Node, columns: Dim) -> Node:
-    """[rows…, terms…] by [rows or 1…, panel, all terms, its columns] gives [rows…, columns]."""
-    return apply("panel_product", a, panels, columns=columns)
+def panel_product(a: Node, panels: Node, columns: Dim, format: WeightFormat) -> Node:
+    """[rows…, terms…] by [rows or 1…, panel, all terms, its columns] gives [rows…, columns].
+
+    The last two axes of the panels are in the order of the format.
+    """
+    return apply("panel_product", a, panels, columns=columns, format=format)
 
 
-def _panel_product_type(a: Node, panels: Node, columns: Dim) -> Type:
+def _panel_product_type(a: Node, panels: Node, columns: Dim, format: WeightFormat) -> Type:
     *matrices, count, depth, width = panels.shape
     rows, terms = a.shape[: len(matrices)], a.shape[len(matrices) :]
     is_right = (
-        a.dtype == F32
+        (a.dtype.itemsize * format.group, panels.dtype) == (F32.itemsize, format.weights.numpy)
+        and terms[-1] % format.group == 0
         and are_equal((count, depth), (ceil_div(columns, width), volume(terms)))
         and all(m == 1 or are_equal((m,), (n,)) for m, n in zip(matrices, rows, strict=True))
     )
     require(is_right, "panel_product", a, panels, columns=columns)
-    return Type((*rows, columns), F32)
+    return Type((*rows, columns), F32 if format.sums.is_float else S32)
 
 
-def _panel_product(a: Array, panels: Array, columns: int) -> Array:
+def _panel_product(a: Array, panels: Array, columns: int, format: WeightFormat) -> Array:
     *matrices, count, depth, width = panels.shape
-    format = weight_format(DataType.of("panels", panels.dtype), DataType.f32, GENERIC)
-    rows = panels.reshape(-1, *format.row_axes((1, PANEL, width // PANEL)))
+    rows = panels.reshape(-1, *format.row_axes((format.group, PANEL, width // PANEL)))
     panels = rows.transpose(0, *np.argsort(format.row_axes((1, 2, 3))) + 1).reshape(panels.shape)
-    b = panels.astype(F32).swapaxes(-3, -2).reshape(*matrices, depth, count * width)
-    return (a.reshape(*a.shape[: len(matrices)], 1, depth) @ b)[..., 0, :columns]
+    wide = F32 if format.sums.is_float else S32
+    b = panels.astype(wide).swapaxes(-3, -2).reshape(*matrices, depth, count * width)
+    return (a.astype(wide).reshape(*a.shape[: len(matrices)], 1, depth) @ b)[..., 0, :columns]
 
 
 TABLE["panel_product"] = Operator("product", _panel_product_type, _panel_product)

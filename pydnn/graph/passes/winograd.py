@@ -45,10 +45,10 @@ _TAPS = np.array([[1, 0, 0], [0, 0, -1], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5]])
 
 
 def winograd_convolutions(graph: Graph) -> Graph:
-    return graph.rewritten(lambda node: _in_tiles(node) if _gains(node) else node)
+    return graph.rewritten(lambda node: _in_tiles(node) if gains_from_winograd(node) else node)
 
 
-def _gains(node: Node) -> bool:
+def gains_from_winograd(node: Node) -> bool:
     if node.op != "conv" or node.dtype != F32 or (w := node.inputs[1]).op != "constant":
         return False
     steps = *node.attrs["strides"], *node.attrs["dilations"], node.attrs["groups"]

@@ -17,6 +17,8 @@ class Context:
     fpmath: FpMath = FpMath.strict
     keeps_scans: bool = False
     """Whether a scan of one step stays one, so that it shares its weights with longer ones."""
+    saves_bytes: bool = False
+    """Whether the size of the weights counts for more than speed, as in an export."""
     outgrows_cache: bool = False
     """Whether the weights are more than one core's cache keeps from call to call."""
     stopwatch: Stopwatch | None = None

@@ -8,12 +8,11 @@ import numpy as np
 from pydnn.codegen.abi import NOWHERE, Address, Count
 from pydnn.codegen.compile import Call
 from pydnn.codegen.dsl import F32
-from pydnn.codegen.gemm import PANEL, Product, multiply, tile_rows, weight_format
+from pydnn.codegen.gemm import PANEL, Product, multiply, tile_rows
 from pydnn.codegen.gemm.deep import is_deep
 from pydnn.codegen.machine import Isa
 from pydnn.codegen.program import Tensor, useful_threads
 from pydnn.core.arithmetic import Interval, ceil_div, divide, round_up
-from pydnn.core.dtypes import DataType
 from pydnn.core.memory import CACHE_LINE, dense_strides
 from pydnn.core.sizes import Dim, example
 from pydnn.graph.node import S64, volume
@@ -50,18 +49,18 @@ class _Gemm:
         (self.column_axis,) = nest.axes(Role.COLUMNS)
         self.rows, self.columns = nest.size(self.row_axes), nest.sizes[self.column_axis]
         self.groups = nest.size(self.group_axes)
-        self.depth_loops, self.panel_pitch = nest.body[PRODUCT].attrs
+        self.depth_loops, self.panel_pitch, self.format = nest.body[PRODUCT].attrs
         self.depth = volume(size for size, _ in self.depth_loops)
         self.weight_size = views[WEIGHTS].buffer.dtype.itemsize
         steps = [abs(example(views[LEFT].strides[axis])) for axis in self.row_axes]
-        self.row_bytes = max(1, min([example(self.depth) * F32.size, *steps]))
+        self.row_bytes = max(1, min([example(self.depth) * F32.size // self.format.group, *steps]))
         vectors = example(self.rows * self.groups * ceil_div(self.columns, self._lanes))
         self._per_vector = round(cycles(nest, context.isa) / max(1, vectors))
 
     def arithmetic(self, rows: Dim, columns: Dim, groups: Dim) -> Dim:
         """In cycles, of two multiply-adds each."""
         vectors = groups * rows * ceil_div(columns, self._lanes)
-        return vectors * (self.depth + 2 * self._per_vector) // 2
+        return vectors * (self.depth // self.format.group + 2 * self._per_vector) // 2
 
     def cycles(self, rows: Dim, columns: Dim, groups: Dim) -> Dim:
         """With the traffic of both operands."""
@@ -156,15 +155,14 @@ def _calls(
         results > context.caches.l2_bytes // 2 and is_far,
         gemm.is_stepped,
     )
-    run, segments = _segments(gemm.depth_loops)
+    run, segments = _segments(gemm.depth_loops, F32.size // gemm.format.group)
     table, filling = _offsets(segments, context)
-    format = weight_format(
-        DataType.of("weights", views[WEIGHTS].buffer.dtype), DataType.f32, isa.geometry
-    )
-    tiles = multiply(isa, format, is_deep(format, gemm.depth))
+    tiles = multiply(isa, gemm.format, is_deep(gemm.format, gemm.depth))
     count = volume(size for size, _ in segments)
     arguments = {
-        "product": Product(tiles, NOWHERE, gemm.panel_pitch, Count(run), count, table),
+        "product": Product(
+            tiles, NOWHERE, gemm.panel_pitch, Count(run // gemm.format.group), count, table
+        ),
         "rows": rows,
         "columns": columns,
         "blocking": _block(gemm, rows.size, example(columns.size), context),
@@ -190,11 +188,11 @@ def _walk(sizes: Sequence[Dim], strides: Sequence[Dim]) -> RowPattern:
     return RowPattern.EVEN if even == tuple(strides) else RowPattern.UNEVEN
 
 
-def _segments(loops: Sequence[tuple[Dim, Dim]]) -> tuple[Dim, list[tuple[Dim, Dim]]]:
-    """How many terms lie side by side, and the loops around those."""
+def _segments(loops: Sequence[tuple[Dim, Dim]], size: int) -> tuple[Dim, list[tuple[Dim, Dim]]]:
+    """How many terms of this size lie side by side, and the loops around those."""
     run: Dim = 1
-    outer = [(size, stride) for size, stride in loops if size != 1]
-    while outer and outer[-1][1] == run * F32.size:
+    outer = [(count, stride) for count, stride in loops if count != 1]
+    while outer and outer[-1][1] == run * size:
         run *= outer.pop()[0]
     return run, outer
 

@@ -30,7 +30,7 @@ from pydnn.codegen.dsl import (
 )
 from pydnn.codegen.gemm import PANEL, Tiles, prefetch_run
 from pydnn.codegen.machine import Isa
-from pydnn.lower.emit.access import Lanes, Storage, stored
+from pydnn.lower.emit.access import Lanes, Storage, register_type, stored
 from pydnn.lower.emit.lines import Line, run
 from pydnn.lower.nests.code import at_this_step, places_of, read
 
@@ -133,7 +133,9 @@ class _Tile:
         self._args, self._form, self._lanes, self._accesses = args, form, isa.lanes, accesses
         self._pitch = MOST_VECTORS * isa.lanes
         self.tiles = Tiles(args, isa, self._pitch * F32.size)
-        self._sums = args.temporary(F32, self.tiles.max_rows * self._pitch)
+        self._sums = args.temporary(
+            register_type(form.lines[PRODUCT].dtype), self.tiles.max_rows * self._pitch
+        )
         self._column_strides = [
             args.scope("column_strides").integer(slot) if stride is None else stride
             for slot, stride in enumerate(form.column_strides)

@@ -250,7 +250,8 @@ class _Selection:
         matrices = [None if panels.shape[axis] == 1 else axis for axis in range(rank)]
         operands = load(left.on_axes([*range(rank), None])), load(right.on_axes([*matrices, None]))
         depth = tuple(zip(a.shape[rank:], left.strides[rank:], strict=True))
-        product = statement("product", node.dtype, *operands, attrs=(depth, right.strides[rank]))
+        attrs = depth, right.strides[rank], node.attrs["format"]
+        product = statement("product", node.dtype, *operands, attrs=attrs)
         body, epilogue = [*operands, product], [store(result, product)]
         self.steps.append(Nest.of([node], node.shape, body, epilogue, {rank: Role.COLUMNS}))
         return result

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 import pydnn.graph as G
+from pydnn.codegen.gemm import weight_format
+from pydnn.codegen.machine import GENERIC
+from pydnn.core.dtypes import DataType
 from pydnn.graph.operators.tiles import contiguous, panel_product
 from pydnn.lower.nests.passes import panels
 from pydnn.ops.base import OpDesc
@@ -59,7 +62,8 @@ def _filter(desc: FilterDesc, given: Operands) -> G.Node:
     else:
         filters = weights if given.is_packed else panels.packed(weights, rank, given.lanes)
         seen = panels.patches(contiguous(image), *steps, groups)
-        sums = panel_product(seen, filters, desc.dst.dims[1] // groups)
+        format = weight_format(DataType.of("weights", filters.dtype), DataType.f32, GENERIC)
+        sums = panel_product(seen, filters, desc.dst.dims[1] // groups, format)
     y = G.reshape(
         panels.channel_first(G.reshape(sums, (*sums.shape[:-2], desc.dst.dims[1]))), desc.dst.dims
     )

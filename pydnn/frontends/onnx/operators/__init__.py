@@ -7,6 +7,7 @@ from pydnn.frontends.onnx.operators import (  # noqa: F401
     indexing,
     norms,
     products,
+    qlinear,
     quantized,
     recurrent,
     reductions,

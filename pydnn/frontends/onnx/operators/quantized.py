@@ -1,4 +1,4 @@
-"""Quantized operators, with those that ONNX Runtime's quantizer and optimizer write."""
+"""The standard's quantized operators, and those of ONNX Runtime's dynamic quantizer."""
 
 import functools
 from collections.abc import Callable
@@ -17,16 +17,16 @@ from pydnn.frontends.onnx.operators.spatial import WINDOW, convolved
 from pydnn.frontends.onnx.table import along, axis_of, expect, operator
 from pydnn.frontends.onnx.tensors import dtype_of, widened
 from pydnn.graph import Node
-from pydnn.graph.node import volume, with_axis
+from pydnn.graph.node import S32, volume, with_axis
+from pydnn.graph.passes.constants import is_constant
 
-S32 = np.dtype(np.int32)
 _CODES = (0, TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
 _REALS = (0, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _EXACT_TERMS = 2**24 // 255**2
 """f32 sums this many products of 8-bit codes, less their zero points, exactly."""
 
 
-def _spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
+def spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     """Scales or zero points for x: one for all, one for each index of an axis, or one a block."""
     if not block_size and equal(values.size, 1):
         return G.reshape(values, ())
@@ -42,20 +42,20 @@ def _spread(values: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     return G.broadcast(G.narrow(joined, axis, 0, x.shape[axis]), x.shape)
 
 
-def _encoded(real: Node, zero: Node) -> Node:
+def encoded(real: Node, zero: Node) -> Node:
     limits = np.iinfo(zero.dtype)
     codes = G.rint(real) + G.cast(zero, real.dtype)
     codes = G.where(codes > limits.min, G.minimum(codes, limits.max), limits.min)  # also for NaN
     return G.cast(codes, zero.dtype)
 
 
-def _centred(codes: Node, zero: Node | None) -> Node:
-    """As f32."""
+def centred(codes: Node, zero: Node | None, dtype: np.dtype[np.generic] = G.F32) -> Node:
     is_right = codes.dtype.kind in "iu" and (zero is None or zero.dtype == codes.dtype)
     expect(is_right, f"expected integers and a zero point of their type, got {codes.dtype}")
-    return G.cast(codes, G.F32) - (0 if zero is None else G.cast(zero, G.F32))
+    return G.cast(codes, dtype) if zero is None else G.cast(codes, dtype) - G.cast(zero, dtype)
 
 
+@operator("com.microsoft.QuantizeLinear")
 @operator("QuantizeLinear", output_dtype=_CODES, precision=(0, TensorProto.FLOAT), saturate=None)
 def quantize(
     x: Node,
@@ -68,11 +68,11 @@ def quantize(
 ) -> Node:
     if zero is None:
         zero = G.full(scale.shape, 0, dtype_of(output_dtype or TensorProto.UINT8))
-    scale, zero = (_spread(each, x, axis, block_size) for each in (scale, zero))
-    return _encoded(G.cast(x, G.F32) / G.cast(scale, G.F32), zero)
+    scale, zero = (spread(each, x, axis, block_size) for each in (scale, zero))
+    return encoded(G.cast(x, G.F32) / G.cast(scale, G.F32), zero)
 
 
-@operator("DequantizeLinear", is_typed=True, output_dtype=_REALS)
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", is_typed=True, output_dtype=_REALS)
 def dequantize(
     x: Node,
     scale: Node,
@@ -82,28 +82,32 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    centred = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
-    y = centred * _spread(widened(scale), x, axis, block_size)
+    y = centred(x, None if zero is None else spread(zero, x, axis, block_size))
+    y *= spread(widened(scale), x, axis, block_size)
     return G.cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
 @operator("DynamicQuantizeLinear")
 def quantize_dynamically(x: Node) -> tuple[Node, Node, Node]:
-    low, high = (G.reshape(G.reduce(name, x, range(x.ndim)), ()) for name in ("min", "max"))
-    low, high = G.minimum(low, 0), G.maximum(high, 0)
-    scale = G.where(high.equals(low), 1, (high - low) / 255)
-    zero = _encoded(-low / scale, G.constant(0, np.uint8))
-    return _encoded(x / scale, zero), scale, zero
+    # Rows come first, so that both of their extremes are found while they are in the cache.
+    rows = G.reshape(x, (volume(x.shape[:-1]), *(x.shape[-1:] or [1])))
+    ends = G.concat([-G.reduce("min", rows, [1]), G.reduce("max", rows, [1])], 1)
+    depth, high = (
+        G.reshape(end, ()) for end in G.split(G.maximum(G.reduce("max", ends, [0]), 0), [1, 1], 1)
+    )
+    scale = G.where(high.equals(-depth), 1, (high + depth) / 255)
+    zero = encoded(depth / scale, G.constant(0, np.uint8))
+    return encoded(x / scale, zero), scale, zero
 
 
 def _exactly(
     product: Callable[[Node, Node], Node], a: Node, b: Node, axes: tuple[int, int], taps: int = 1
 ) -> Node:
-    """A product of centred codes, as s32. It is made of f32 products over short runs of the two
-    axes that it sums, for each index of which it has `taps` terms."""
+    """A product of centred codes, as s32. Where they are f32, it is made of products over short
+    runs of the two axes that it sums, for each index of which it has `taps` terms."""
     depth, run = a.shape[axes[0]], _EXACT_TERMS // taps
     expect(equal(depth, b.shape[axes[1]]), f"cannot multiply {a.type} and {b.type}")
-    if not run or example(depth) > 64 * run:
+    if a.dtype == S32 or not run or example(depth) > 64 * run:
         return product(G.cast(a, S32), G.cast(b, S32))
     if depth <= run:
         return G.cast(product(a, b), S32)
@@ -112,8 +116,11 @@ def _exactly(
     return functools.reduce(Node.__add__, (G.cast(product(*pair), S32) for pair in pairs))
 
 
-def _bytes(*operands: Node) -> None:
-    expect(all(x.dtype.itemsize == 1 for x in operands), "expected 8-bit integers")
+def _type_of_sums(x: Node, w: Node, w_zero: Node | None) -> np.dtype[np.generic]:
+    """The tile multiplies integers only by weights that are known ahead."""
+    expect(x.dtype.itemsize == w.dtype.itemsize == 1, "expected 8-bit integers")
+    is_known = w.ndim > 1 and is_constant(w) and (w_zero is None or is_constant(w_zero))
+    return S32 if is_known else G.F32
 
 
 def _by_row(values: Node) -> Node:
@@ -124,9 +131,9 @@ def _by_row(values: Node) -> Node:
 def matmul_integer(
     a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
-    _bytes(a, b)
-    left = G.broadcast(_centred(a, None if a_zero is None else _by_row(a_zero)), a.shape)
-    right = G.broadcast(_centred(b, b_zero), b.shape)
+    dtype = _type_of_sums(a, b, b_zero)
+    left = G.broadcast(centred(a, None if a_zero is None else _by_row(a_zero), dtype), a.shape)
+    right = G.broadcast(centred(b, b_zero, dtype), b.shape)
     return _exactly(matmul, left, right, (a.ndim - 1, max(b.ndim - 2, 0)))
 
 
@@ -158,17 +165,17 @@ def qlinear_matmul(*inputs: Node) -> Node:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     y = G.cast(matmul_integer(a, b, a_zero, b_zero), G.F32)
     factor = G.broadcast(_by_row(a_scale) * b_scale / scale, y.shape)
-    return _encoded(y * factor, G.broadcast(zero, y.shape))
+    return encoded(y * factor, G.broadcast(zero, y.shape))
 
 
 @operator("ConvInteger", group=None, **WINDOW)
 def conv_integer(
     x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None, *, op: Operation
 ) -> Node:
-    _bytes(x, w)
-    x = _centred(x, None if x_zero is None else G.reshape(x_zero, ()))
-    w = _centred(w, None if w_zero is None else _spread(w_zero, w, 0))
-    groups = op.attrs.get("group", 1)
+    dtype, groups = _type_of_sums(x, w, w_zero), op.attrs.get("group", 1)
+    dtype = dtype if groups == 1 else G.F32
+    x = centred(x, None if x_zero is None else G.reshape(x_zero, ()), dtype)
+    w = centred(w, None if w_zero is None else spread(w_zero, w, 0), dtype)
     grouped = G.reshape(x, (x.shape[0], groups, w.shape[1], *x.shape[2:]))
 
     def product(x: Node, w: Node) -> Node:
@@ -182,8 +189,8 @@ def qlinear_conv(*inputs: Node, op: Operation) -> Node:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     y = conv_integer(x, w, x_zero, w_zero, op=op)
     y = y + per_channel(bias[0], y) if bias else y
-    factor = G.reshape(x_scale, ()) * _spread(w_scale, y, 1) / G.reshape(scale, ())
-    return _encoded(G.cast(y, G.F32) * factor, G.reshape(zero, ()))
+    factor = G.reshape(x_scale, ()) * spread(w_scale, y, 1) / G.reshape(scale, ())
+    return encoded(G.cast(y, G.F32) * factor, G.reshape(zero, ()))
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM", input_forget=None, **ATTRIBUTES)
@@ -192,8 +199,8 @@ def dynamic_lstm(x: Node, W: Node, R: Node, *others: Any, op: Operation) -> list
 
     def weights(codes: Node, scale: Node, zero: Node) -> Node:
         shape = (codes.shape[0], 1, scale.size // codes.shape[0])
-        return G.transposed(_centred(codes, G.reshape(zero, shape)) * G.reshape(scale, shape))
+        return G.transposed(centred(codes, G.reshape(zero, shape)) * G.reshape(scale, shape))
 
     codes, scale, zero = quantize_dynamically(x)
     W, R = weights(W, *others[5:7]), weights(R, *others[7:])
-    return recurrent(_centred(codes, zero) * scale, W, R, *others[:5], op=op)
+    return recurrent(centred(codes, zero) * scale, W, R, *others[:5], op=op)

@@ -34,9 +34,9 @@ def packed(b: Node, rank: int, lanes: int) -> Node:
 
 
 def narrowed(panels: Node, format: WeightFormat) -> Node:
-    """Panels of f32, in a format whose k groups hold one weight."""
-    rank, (*outer, width) = panels.ndim - 1, panels.shape
-    rows = reshape(panels, (*outer, 1, PANEL, width // PANEL))
+    """Plain panels, in a format. Their depth is a multiple of its group."""
+    rank, (*outer, depth, width) = panels.ndim - 1, panels.shape
+    rows = reshape(panels, (*outer, depth // format.group, format.group, PANEL, width // PANEL))
     rows = transpose(rows, (*range(rank), *format.row_axes((rank, rank + 1, rank + 2))))
     return cast(reshape(rows, panels.shape), format.weights.numpy)
 
