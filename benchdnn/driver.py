@@ -108,6 +108,10 @@ class Case(abc.ABC):
     def run(self) -> Arrays:
         return self.bind(self.arguments())()
 
+    def notes(self) -> list[str]:
+        """Lines to print in every mode that runs the problem."""
+        return []
+
     def entry(self) -> RaceEntry:
         """pydnn's side of a race."""
         call = self.bind(self.arguments())

@@ -28,6 +28,7 @@ class Result:
     """Of a skip."""
     lines: list[str] = field(default_factory=list)
     """What failed, or why it was skipped."""
+    notes: list[str] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
     impl_name: str = ""
     seconds: float = 0.0
@@ -73,6 +74,7 @@ def _run(task: BenchTask, result: Result, memory: float, race: Racer | None) -> 
     case.create()
     creation = chosen - start, time.perf_counter() - chosen
     result.impl_name = case.impl_name
+    result.notes = [] if settings.mode == "I" else case.notes()
 
     if settings.mode == "I":
         result.status = "INITIALIZED"

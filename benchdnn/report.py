@@ -57,7 +57,7 @@ class Reporter:
             f"{task.index}:{result.status}{reason} ({result.seconds * 1e3:.0f} ms) "
             f"__REPRO: {task.repro}"
         )
-        notes = [*result.lines, *(result.details if settings.verbose > 1 else ())]
+        notes = [*result.lines, *result.notes, *(result.details if settings.verbose > 1 else ())]
         if settings.verbose and result.impl_name:
             notes.insert(0, f"implementation: {result.impl_name}")
         is_only_timed = result.status == "PASSED" and settings.mode in ("P", "F")

@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     targets = ["native", *PLATFORMS]
     add("--target", default="native", choices=targets, metavar="TARGET", help=", ".join(targets))
     add("--fpmath", choices=[*map(str, FpMath)], help="the lowest precision of the weights")
+    add("--inputs", metavar="FILE.npz", help="real inputs, on which to measure what --fpmath costs")
     add("--feedback", action="append", metavar="OUTPUT:INPUT", help="a state's two ends, or auto")
     for option, parse, example, text in (
         ("--shape", _shape, "input:1x576", "an input's shape, where a name is a free size"),
@@ -125,6 +126,7 @@ def main(words: Sequence[str] | None = None) -> int:
             shapes=dict(options.shape),
             sizes=dict(options.size),
             values=dict(options.value),
+            inputs=options.inputs,
         )
     except (Error, OSError, MemoryError) as error:
         print(f"pydnn export: {error}", file=sys.stderr)

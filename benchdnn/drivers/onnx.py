@@ -26,10 +26,18 @@ from pydnn.testing.tolerance import largest
 _TOLERANCE = 1e-3
 """Of an output's largest value. Nothing is known of how a model amplifies rounding errors."""
 _NARROW_TOLERANCE = 2e-2
+_INT8_TOLERANCE = 0.1
+"""The reference has the weights in f32. Beyond this, 8 bits are too few for the model."""
 
 
 def _number(text: str) -> float:
     return integer(text, -(10**18) + 1) if text.lstrip("+-").isdecimal() else real(text)
+
+
+def _file(text: str) -> str:
+    if not os.path.isfile(checked_name(text)):
+        raise UsageError(f"expected an .npz file, and there is none named {quoted(text)}")
+    return text
 
 
 def _named(name: str, parse: Callable[[str], float], example: str, help: str) -> Option:
@@ -64,7 +72,8 @@ class OnnxDriver(Problem[str]):
     """A whole ONNX model, checked against what its graph means in NumPy.
 
     A problem is a file. Options may also follow the last files. A size that neither the file nor
-    --shape gives is 1. Without --value, floats are random, and arrays of integers hold 1.
+    --shape gives is 1. Without --value or --inputs, floats are random, and arrays of integers
+    hold 1. With --attr-fpmath, it tells each output's error against f32, and the bytes saved.
     """
 
     takes_files = True
@@ -73,6 +82,7 @@ class OnnxDriver(Problem[str]):
         _named("shape", integer, "input:1x576", "an input's shape"),
         _named("value", _number, "sr:16000", "an input's one value, or all of them with x between"),
         _named("vary", integer, "input:0", "in a race, an axis with a new length on each call"),
+        Option("inputs", "", _file, "an .npz file with real inputs, by name"),
         choice("attr-fpmath", list(FpMath), "the lowest precision to compute in"),
     )
     examples = (
@@ -118,9 +128,18 @@ class OnnxDriver(Problem[str]):
             raise unknown(f"--{option}", name, names)
         return given
 
+    @lazy
+    def calls(self) -> list[dict[str, Array]]:
+        """What --inputs has for each."""
+        from pydnn.onnx.samples import calls_in
+
+        path = self.values["inputs"]
+        return calls_in(path, self.model.interface.inputs) if path else [{}]
+
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """A free size that has a name is the same in all inputs."""
         given, ports = self.given("shape"), self.model.interface.inputs
+        given |= {name: x.shape for name, x in self.calls[0].items()}
         pairs = (zip(p.shape or (), given.get(p.name, ()), strict=False) for p in ports)
         free = {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
         for port in ports:
@@ -137,7 +156,9 @@ class OnnxDriver(Problem[str]):
         arrays = {}
         for name, dtype, *_ in self.model.interface.inputs:
             shape, is_whole = shapes[name], dtype.kind in "biu"
-            if name in values:
+            if name in self.calls[0]:
+                arrays[name] = self.calls[0][name]
+            elif name in values:
                 arrays[name] = _filled(name, values[name], shape, dtype)
             elif is_whole and not shape:
                 raise pydnn.InvalidArguments(f"{name}: the file leaves its --value open")
@@ -189,6 +210,8 @@ class OnnxDriver(Problem[str]):
             return 0
 
     def race_tolerance(self) -> float:
+        if self.values["attr-fpmath"] == FpMath.int8:
+            return _INT8_TOLERANCE
         is_narrow = self.values["attr-fpmath"] != "strict" or any(
             "Quantize" in op.op_type for op in self.model.body.walk()
         )
@@ -242,6 +265,24 @@ class OnnxCase(Case):
         return self.problem.entry(
             lambda feeds: RaceEntry(lambda: run(None, feeds), self.bind(feeds))
         )
+
+    def notes(self) -> list[str]:
+        from pydnn.onnx import InferenceSession
+        from pydnn.onnx.samples import relative_errors
+
+        problem, feeds = self.problem, self.arguments()
+        if problem.values["attr-fpmath"] == FpMath.strict:
+            return []
+        sessions = self.session, InferenceSession(problem.shape)
+        outputs = ([each.run(None, feeds | call) for call in problem.calls] for each in sessions)
+        errors = relative_errors(problem.model.body.outputs, *outputs)
+        narrow, wide = (sum(x.weights_bytes for x in each.profile(feeds)) for each in sessions)
+        data = "your inputs" if problem.values["inputs"] else "made-up inputs; see --inputs"
+        return [
+            f"saved {wide - narrow:,} of the {wide:,} bytes of weights in f32",
+            f"relative RMS error against f32, on {data}:",
+            *(f"  {quoted(name)}: {error:.3%}" for name, error in errors.items()),
+        ]
 
     def check(self, full: bool) -> Verdict:
         from pydnn.onnx.reference import meaning

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from pydnn.core.attr import Attr, as_attr
+from pydnn.codegen.runtime.team import why_no_code
+from pydnn.core.attr import Attr, FpMath, as_attr
 from pydnn.core.dtypes import Array, DataType
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.lazy import lazy
 from pydnn.core.memory import as_array
 from pydnn.core.reorder import dequantize, reorder
 from pydnn.core.values import sequence
-from pydnn.layers.codes import MatrixScales
+from pydnn.graph.passes.codes import is_too_few
+from pydnn.layers.codes import MatrixScales, coded
+from pydnn.layers.compiled import CompiledRunner, constant_weights
 from pydnn.layers.engine import CellRunner
 from pydnn.layers.input_map import InputMap, MappedEngine
 from pydnn.layers.protocol import BoundStep, State, checked_state
@@ -34,8 +37,8 @@ class Cell:
     in place of zeros. `dtype` is the precision, by default that of `weights_layer`; "u8" and "s8"
     take their scales from `attr`, and may read (x − `input_offset`)·`input_scale`, both [C], for x.
     With "f32", `attr` may give `fpmath`, and a matrix may be int8 codes, for which `scales` has
-    the pair (rows, columns) under its name. In every precision but f64, inputs and states are
-    float32.
+    the pair (rows, columns) under its name; `fpmath="int8"` makes such codes. In every precision
+    but f64, inputs and states are float32.
     """
 
     def __init__(
@@ -100,6 +103,11 @@ class Cell:
         )
         self._scales = {} if scales is None else self._checked_scales(scales, given)
         self._weights = {name: self._converted(name, array) for name, array in given.items()}
+        if self._attr.fpmath is FpMath.int8:
+            matrices = {name: self._weights[name] for name in MATRICES if name in given}
+            for name, (codes, found) in coded(matrices).items():
+                self._weights[name] = _frozen(codes)
+                self._scales[name] = MatrixScales(*map(_frozen, found))
         self._widths = (self.units, H)[: self.kind.states]
         self._initial = None if initial is None else self._checked_initial(initial)
         self._input_map = self._checked_input_map(input_offset, input_scale)
@@ -278,7 +286,11 @@ def shared_engine(forward: object, backward: object) -> CellRunner | None:
 
 
 def _engine_of(first: Cell, *others: Cell) -> CellRunner:
-    weights = [real_weights(cell) if cell._scales else cell.weights for cell in (first, *others)]
+    cells = first, *others
+    if first._attr.fpmath is FpMath.int8 and not is_too_few(first.macc) and not why_no_code():
+        constants = [constant_weights(cell._weights, cell._scales) for cell in cells]
+        return CompiledRunner(first._desc, first._attr, constants)
+    weights = [real_weights(cell) if cell._scales else cell.weights for cell in cells]
     arguments = first._desc, first._attr, weights
     return (
         MappedEngine(*arguments, first._input_map) if first._input_map else CellRunner(*arguments)

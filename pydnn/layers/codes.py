@@ -1,46 +1,38 @@
-"""Matrices in 8 bits, for cells whose inputs, states and sums stay in f32.
+"""A cell's matrices in 8 bits, as `fpmath="int8"` makes them of any model's weights."""
 
-Nothing but a weight is ever rounded, so no input can saturate, and NaN spreads as it does in f32.
-"""
-
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from pydnn.core.dtypes import Array, DataType
-
-_LARGEST_CODE = 127
+from pydnn.core.dtypes import Array
+from pydnn.graph.passes import codes
 
 
 class MatrixScales(NamedTuple):
-    """A weight is its code times the scales of its row and its column, rounded to bf16.
-
-    Kernels hold bf16 weights as they are, so each precision from there up has the same model.
-    """
+    """A weight is its code times the scales of its row and its column."""
 
     rows: Array
     """One f32 for each input of the matrix."""
     columns: Array
     """One f32 for each output: [G, H], or [units] for a projection."""
 
-    @classmethod
-    def fitting(cls, matrix: Array) -> Self:
-        """Rows come first: those of inputs in different units lie orders of magnitude apart."""
-        sizes = np.abs(matrix).reshape(len(matrix), -1)
-        rows = _nonzero(sizes.max(1))
-        columns = _nonzero((sizes / rows[:, None]).max(0) / _LARGEST_CODE)
-        return cls(rows, columns.reshape(matrix.shape[1:]))
-
-    def encode(self, matrix: Array) -> Array:
-        return np.rint(matrix / self._per_weight()).astype(np.int8)
-
-    def decode(self, codes: Array) -> Array:
-        weights = (codes * self._per_weight()).astype(np.float32)
-        return weights.astype(DataType.bf16.numpy).astype(np.float32)
-
-    def _per_weight(self) -> Array:
-        return np.multiply.outer(self.rows, self.columns, dtype=np.float64)
+    def decode(self, matrix: Array) -> Array:
+        return self.rows.reshape(-1, *[1] * self.columns.ndim) * (matrix * self.columns)
 
 
-def _nonzero(scales: Array) -> Array:
-    return np.maximum(scales, np.finfo(np.float32).smallest_normal)
+def coded(matrices: Mapping[str, Array]) -> dict[str, tuple[Array, MatrixScales]]:
+    """Of those that are f32, and that 8 bits hold well in one block."""
+    if codes.is_too_few(sum(matrix.size for matrix in matrices.values())):
+        return {}
+    found = {
+        name: codes.in_blocks(matrix, codes.MATRIX)
+        for name, matrix in matrices.items()
+        if matrix.dtype == np.float32
+    }
+    return {
+        name: (block.codes, MatrixScales(block.rows.reshape(-1), block.columns[0]))
+        for name, blocks in found.items()
+        for block in blocks
+        if len(blocks) == 1
+    }

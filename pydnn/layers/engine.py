@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ from pydnn.rnn.kinds import Direction
 from pydnn.rnn.pd import rnn_fwd_pd
 from pydnn.rnn.tensors import MATRICES, shapes
 
+Creator = Callable[[int, int], Primitive]
+"""From T and N."""
+
 
 class CellRunner:
     """Runs one cell, or two with the same descriptor as the two directions of a layer.
@@ -34,16 +37,14 @@ class CellRunner:
         if self._directions == 2:
             directions = Direction.concat, Direction.concat
         self._primitives = {
-            (reverse, with_lengths): AnySize(
-                functools.partial(_create, desc, attr, directions[reverse], with_lengths)
-            )
+            (reverse, with_lengths): AnySize(self._creator(desc, directions[reverse], with_lengths))
             for reverse, with_lengths in itertools.product((False, True), repeat=2)
         }
-        pd = rnn_fwd_pd(_wired(desc, directions[0], with_lengths=False), attr=attr)
         self._weights: dict[str, Any] = {}
         for name in weights[0]:
+            md = rnn_fwd_pd(wired(desc, directions[0], with_lengths=False), attr=attr).md(name)
             plain = np.stack([cell[name] for cell in weights])[None]
-            self._weights[name] = reorder(plain, pd.md(name), attr) if name in MATRICES else plain
+            self._weights[name] = reorder(plain, md, attr) if name in MATRICES else plain
 
     def run(
         self, x: Array, state: State, lengths: Array | None, reverse: bool, **attention: Array
@@ -87,6 +88,9 @@ class CellRunner:
 
         return convert_and_run, y
 
+    def _creator(self, desc: RnnDesc, direction: Direction, with_lengths: bool) -> Creator:
+        return functools.partial(_create, desc, self._attr, direction, with_lengths)
+
     def _encode(self, name: str, values: Array) -> Array:
         """Real numbers in the type that the primitive reads."""
         data = self._data
@@ -104,11 +108,11 @@ class CellRunner:
 def _create(
     desc: RnnDesc, attr: Attr, direction: Direction, with_lengths: bool, T: int, N: int
 ) -> Primitive:
-    return rnn_fwd_pd(_wired(desc, direction, with_lengths).resized(T=T, MB=N), attr=attr).create()
+    return rnn_fwd_pd(wired(desc, direction, with_lengths).resized(T=T, MB=N), attr=attr).create()
 
 
 @functools.lru_cache(64)
-def _wired(desc: RnnDesc, direction: Direction, with_lengths: bool) -> RnnDesc:
+def wired(desc: RnnDesc, direction: Direction, with_lengths: bool) -> RnnDesc:
     """A cell's descriptor as a layer uses it."""
     types = {name: md.dtype for name, md in desc.tensors.items()}
     if not desc.dtype.is_float:

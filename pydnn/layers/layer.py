@@ -44,7 +44,6 @@ class Layer(abc.ABC):
 
     quantization: precision.QuantizationReport | None = None
     """On the result of `quantize`, the error that it measured."""
-    ignore_mask = False
 
     def __init__(
         self,
@@ -157,31 +156,18 @@ class Layer(abc.ABC):
         return self._with_cells([cell.astype(dtype, attr) for cell in cells])
 
     def quantize(self, samples: Any) -> Self:
-        """This model with its matrices in 8 bits. Inputs and states stay f32, so none saturates.
+        """`astype("f32", fpmath="int8")`, with its error on the samples as `quantization`.
 
         `samples` is one x or an iterable of samples, each an x or a dict of `run`'s arguments.
-        The biases make up for the rounding at the samples' median.
-        The result's `quantization` holds the error that was measured on them. Above 10% it warns.
+        Above 10% it warns.
         """
         precision.built_in("quantize", self.cells)
-        model = self.astype("f32")
+        model, result = self.astype("f32"), self.astype("f32", fpmath="int8")
         calls = [model._prepare(**call) for call in precision.calls(samples)]
         if not calls:
             raise InvalidArguments("samples: expected at least one, got none")
-        cells: list[AnyCell] = []
-        values = [x for x, _, _ in calls]
-        for leaf, own in zip(model._leaves(), model._state_slices(), strict=True):
-            seen = [(x, s[own], steps) for x, (_, s, steps) in zip(values, calls, strict=True)]
-            inputs = np.concatenate([leaf._valid_inputs(x, steps) for x, _, steps in seen])
-            typical = precision.typical_input(inputs)
-            for cell in precision.built_in("quantize", leaf.cells):
-                cells.append(precision.quantized(cell, typical))
-            values = [leaf._forward(*call)[0] for call in seen]
-        if not all(np.isfinite(y).all() for y in values):
-            raise InvalidArguments("samples: expected finite outputs, got NaN or infinity")
-        result = self._with_cells(cells)
         report = precision.QuantizationReport.of(
-            values, [result._forward(*call)[0] for call in calls]
+            *([each._forward(*call)[0] for call in calls] for each in (model, result))
         )
         if report.relative_error > precision.WARNED_ERROR:
             warnings.warn(
@@ -236,10 +222,6 @@ class Layer(abc.ABC):
     def _state_slices(self) -> list[slice]:
         ends = np.cumsum([0] + [leaf._state_count for leaf in self._leaves()]).tolist()
         return list(map(slice, ends, ends[1:]))
-
-    def _valid_inputs(self, x: Array, steps: Steps) -> Array:
-        """The steps of [T, N, C] that a leaf takes, as [values, C]."""
-        return (x if self.ignore_mask else steps.valid(x)).reshape(-1, self.feature_size)
 
     def _prepare(
         self,

@@ -6,13 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.values import unknown
 from pydnn.layers.cell import Cell
-from pydnn.layers.codes import MatrixScales
-from pydnn.rnn.tensors import MATRICES
 
 _ARGUMENTS = ("x", "state", "lengths", "mask", "attention")
 WARNED_ERROR = 0.1
@@ -29,6 +26,10 @@ class QuantizationReport:
     @classmethod
     def of(cls, wanted: Sequence[Array], got: Sequence[Array]) -> "QuantizationReport":
         want, have = (np.concatenate(y, axis=None, dtype=np.float64) for y in (wanted, got))
+        if not want.size:
+            raise InvalidArguments("samples: expected at least one step, got none")
+        if not np.isfinite(want).all():
+            raise InvalidArguments("samples: expected finite outputs, got NaN or infinity")
         error = np.abs(have - want)
         return cls(float(error.max()), *(float(np.sqrt(np.mean(v**2))) for v in (error, want)))
 
@@ -64,31 +65,3 @@ def calls(samples: Any) -> list[Mapping[str, Any]]:
         if strangers := call.keys() - set(_ARGUMENTS):
             raise unknown("samples", strangers.pop(), _ARGUMENTS)
     return [{"x": None, **call} for call in result]
-
-
-def typical_input(x: Array) -> Array:
-    """For each channel of [values, C], a value that rare peaks do not move."""
-    if not x.size:
-        raise InvalidArguments("samples: expected at least one step, got none")
-    if not np.isfinite(x).all():
-        raise InvalidArguments("samples: expected finite values, got NaN or infinity")
-    return np.median(x, axis=0)
-
-
-def quantized(cell: Cell, typical: Array) -> Cell:
-    """An f32 cell with its matrices in 8 bits, whose input product is exact for `typical`."""
-    weights, scales = cell.weights, {}
-    for name in (name for name in MATRICES if name in weights):
-        if not np.isfinite(weights[name]).all():
-            raise InvalidArguments(f"{name}: expected finite values, got NaN or infinity")
-        scales[name] = MatrixScales.fitting(weights[name])
-        weights[name] = scales[name].encode(weights[name])
-    # An input far from 0, such as a level in decibels, multiplies the rounding of its weights.
-    # The bias takes up that part of the error.
-    lost = cell.weights["weights_layer"] - scales["weights_layer"].decode(weights["weights_layer"])
-    _, G, H = lost.shape
-    bias = np.zeros((G + cell.kind.is_lbr, H)) + weights.get("bias", 0)
-    bias[:G] += np.tensordot(typical.astype(np.float64), lost, 1)
-    arguments = cell.options
-    arguments.update(weights, bias=bias, scales=scales, attr=Attr(fpmath="bf16"))
-    return Cell(**arguments)

@@ -38,12 +38,6 @@ class Steps:
         extra = self.extra if has_attention(cell) else {}
         return run_cell(cell, x, state, self.lengths, reverse, **extra)
 
-    def valid(self, x: Array) -> Array:
-        """The values of x that count."""
-        if self.lengths is None:
-            return x
-        return self.gather(x)[np.arange(len(x))[:, None] < self.lengths]
-
     def gather(self, x: Array) -> Array:
         return x if self._order is None else x[self._order]
 

@@ -1,11 +1,12 @@
 """The entry to the lowering: a whole model as an `Image`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pydnn.codegen.machine import Machine
 from pydnn.codegen.program import Command, Image, Planning, Timing, image_of
 from pydnn.core.attr import FpMath
 from pydnn.graph.graph import Graph
+from pydnn.graph.node import Node
 from pydnn.lower.graphs import arguments_for, stages, steps_of
 from pydnn.lower.nests.context import Context
 from pydnn.lower.nests.profiling import Stopwatch
@@ -43,12 +44,18 @@ def planned(
         planning.cycles = sum(part.cycles for part in parts)
         if stopwatch:
             planning.prologue.append(stopwatch.start())
-            planning.timings += (_timing(step, ready) for step in stopwatch.steps)
+            planning.timings += _timings(stopwatch.steps, ready)
         return [command for part in parts for command in part.commands]
 
     return image_of(commands, machine, example, least)
 
 
-def _timing(step: ProgramStep, graph: Graph) -> Timing:
-    labels = tuple(dict.fromkeys(filter(None, map(graph.labels.get, step.nodes))))
-    return Timing(step.description, labels, not isinstance(step, Opaque) or step.is_native, 0.0)
+def _timings(steps: Iterable[ProgramStep], graph: Graph) -> Iterator[Timing]:
+    counted = set[Node]()
+    for step in steps:
+        labels = tuple(dict.fromkeys(filter(None, map(graph.labels.get, step.nodes))))
+        weights = {x.constant for x in step.reads if x.constant is not None} - counted
+        counted |= weights
+        size = sum(int(x.size) * x.dtype.itemsize for x in weights)
+        is_native = not isinstance(step, Opaque) or step.is_native
+        yield Timing(step.description, labels, is_native, 0.0, size)

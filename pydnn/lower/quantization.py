@@ -21,18 +21,15 @@ from pydnn.graph import Node
 from pydnn.graph.graph import in_order, replaced
 from pydnn.graph.node import S32, volume
 from pydnn.graph.operators.control import grouped
-from pydnn.graph.passes.codes import Coded, WeightAxes, in_blocks, recognised
+from pydnn.graph.passes.codes import MATRIX, Coded, WeightAxes, in_blocks, is_too_few, recognised
 from pydnn.graph.passes.constants import array_of, is_constant
 from pydnn.graph.passes.winograd import gains_from_winograd
 from pydnn.lower.nests.passes.integers import centred_codes
 
-_LEAST_WEIGHTS = 8192
-"""Fewer stay in the first-level cache, or near it, and take little room."""
 _LEAST_SIDE = 32
 """Of the depth and the columns. With less, rounding the input costs what integers save."""
 _FEW_ROWS = 4
 _SMALLEST_PEAK = 1e-30
-_MATRIX = WeightAxes((0,), 0)
 
 Coder = Callable[[Node, WeightAxes], Sequence[Coded]]
 """From weights to their blocks of channels, or to nothing."""
@@ -130,7 +127,7 @@ class _Quantizer:
             form = _filter_form(node)
             if is_grouped and (not inner or w.shape[1] == 1):
                 return node
-        if not isinstance(w.size, int) or (w.size < _LEAST_WEIGHTS and node.dtype == G.F32):
+        if not isinstance(w.size, int) or (is_too_few(w.size) and node.dtype == G.F32):
             return node
         rounding = self._rounding(node, w, axes)
         if not self.saves_bytes and (rounding is Rounding.none or gains_from_winograd(node)):
@@ -178,13 +175,13 @@ class _Quantizer:
             ):
                 return node
             siblings.setdefault(x.inputs[0], []).append(x)
-        if sum(x.inputs[1].size for x in products) < _LEAST_WEIGHTS:
+        if is_too_few(sum(int(x.inputs[1].size) for x in products)):
             return node
         matrices = {
             left: G.concat(replaced([x.inputs[1] for x in group], outside), 1)
             for left, group in siblings.items()
         }
-        coded = {left: self.coder(matrix, _MATRIX) for left, matrix in matrices.items()}
+        coded = {left: self.coder(matrix, MATRIX) for left, matrix in matrices.items()}
         if not any(coded.values()):
             return node
         may_round = self.may_round or any(centred_codes(x) is not None for x in inputs)
@@ -201,7 +198,7 @@ class _Quantizer:
         def rule(old: Node, x: Node) -> Node:
             if old.op == "matmul" and old not in parts and (blocks := coded[old.inputs[0]]):
                 group = siblings[old.inputs[0]]
-                y = _of_floats(x.inputs[0], blocks, _MATRIX, _matrix_form(2), rounding, weight)
+                y = _of_floats(x.inputs[0], blocks, MATRIX, _matrix_form(2), rounding, weight)
                 parts.update(
                     zip(group, G.split(y, [each.shape[1] for each in group], 1), strict=True)
                 )

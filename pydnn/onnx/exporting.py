@@ -12,13 +12,11 @@ import numpy as np
 from tqdm import tqdm
 
 import pydnn.graph as G
-from pydnn.codegen.export import check, files
-from pydnn.codegen.export.bundle import Argument, Bundle, identifiers
+from pydnn.codegen.export import files
+from pydnn.codegen.export.bundle import Argument, identifiers
 from pydnn.codegen.export.javascript import wasm_linker
 from pydnn.codegen.export.targets import PLATFORMS, Platform, platform_like
 from pydnn.codegen.host import host_machine
-from pydnn.codegen.runtime.loader import Plan
-from pydnn.codegen.runtime.runner import Runner
 from pydnn.core.attr import FpMath
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
@@ -26,18 +24,15 @@ from pydnn.core.sizes import substitute
 from pydnn.core.values import unknown
 from pydnn.frontends.onnx.model import Interface, Port
 from pydnn.graph.work import multiply_adds
-from pydnn.lower.model import planned
 from pydnn.onnx.bundling import CallNames, Covering, call_graph
 from pydnn.onnx.feedback import pairs_of
 from pydnn.onnx.fixing import FixedModel, by_name, fixed_value
 from pydnn.onnx.opening import OpenModel
+from pydnn.onnx.samples import calls_in
 from pydnn.onnx.staging import array_of
+from pydnn.onnx.trials import Trials
 
 TARGETS = ("native", *PLATFORMS)
-_TOLERANCE = 1e-3
-_ROUNDED_TOLERANCE = 2e-2
-"""For a model that rounds to codes, where the last bit of a sum can move a value by a whole
-step."""
 
 
 def export(
@@ -52,6 +47,7 @@ def export(
     shapes: object,
     sizes: object,
     values: object,
+    inputs: object,
 ) -> files.ExportReport:
     path, identifier, platform = _folder(folder), _name(name, opened.path), _platform(target)
     fed = [*feedback.values()] if isinstance(feedback, Mapping) else []
@@ -59,6 +55,8 @@ def export(
     call_names = _call_names(opened.interface, model, {} if feedback is None else feedback)
     ports = {port.name: port for port in model.ports if port.name in call_names.feedback.values()}
     first = functools.partial(_initial, opened, ports, by_name("initial", initial, ports))
+    declared = *opened.interface.inputs, *opened.interface.overridable
+    calls = None if inputs is None else calls_in(inputs, declared)
     greatest = {size.symbol: size.values[-1] for size in model.sizes}
     with tqdm(
         desc="planning",
@@ -68,11 +66,13 @@ def export(
         disable=not sys.stderr.isatty(),
     ) as progress:
         bundle = Covering(model, call_names, platform.machine, fpmath).bundle(identifier, first)
-        graph = call_graph(model, call_names, greatest)
+        graph = functools.partial(call_graph, model, call_names)
+        trials = Trials(bundle, graph, fpmath)
+        cost = None if fpmath is FpMath.strict and calls is None else trials.cost(calls)
         progress.set_description_str(f"compiling for {target}")
-        trial = functools.partial(_trial, bundle, graph, fpmath)
+        work = multiply_adds(graph(greatest))
         return files.export(
-            bundle, platform, path, trial, multiply_adds(graph), call_names.feedback
+            bundle, platform, path, trials.for_check, work, call_names.feedback, cost
         )
 
 
@@ -147,28 +147,3 @@ def _initial(
             f"initial: {name}: expected the shape {list(state.most)}, got {list(value.shape)}"
         )
     return np.broadcast_to(value, state.most).astype(state.dtype)
-
-
-def _trial(bundle: Bundle, graph: G.Graph, fpmath: FpMath) -> check.Trial:
-    """The results of this process's own code, on one thread so that they never vary."""
-    program = Plan(planned(lambda: graph, host_machine(), {}, fpmath=fpmath)).at(())
-    assert program
-    run = Runner(program)
-    sizes = tuple(size.values[-1] for size in bundle.sizes)
-    count = len(bundle.outputs)
-    is_rounded = fpmath is not FpMath.strict or any(node.op == "rint" for node in graph.nodes)
-
-    def trial(integer: int) -> check.Trial:
-        states, outputs = [*bundle.initial], []
-        for inputs in check.frames(bundle, sizes, integer):
-            results = run([*inputs, *states])
-            outputs.append(results[:count])
-            states = results[count:]
-        return check.Trial(
-            sizes, integer, outputs, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
-        )
-
-    try:
-        return trial(1)  # It serves as a length, a divisor, and nearly any index.
-    except InvalidArguments:
-        return trial(0)

@@ -119,17 +119,28 @@ class InferenceSession(Partial):
         shapes: Mapping[str, Sequence[int | str]] | None = None,
         sizes: Mapping[str, range] | None = None,
         values: Mapping[str, Any] | None = None,
+        inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     ) -> "ExportReport":
         """Write the model as an object file with a C header, or for "wasm" as a WebAssembly module.
 
         `feedback` and `initial` are those of `stream`. `shapes` gives what the file leaves open,
-        where a name stands for one of the free `sizes`. `values` fixes inputs. Print the result.
+        where a name stands for one of the free `sizes`. `values` fixes inputs. Print the result:
+        it tells what `fpmath` costs, on `inputs`, which are arrays by name or an .npz file.
         """
         from pydnn.onnx.exporting import export  # It needs the whole compiler.
 
         options = {"feedback": feedback, "initial": initial, "shapes": shapes, "sizes": sizes}
         opened, fpmath = self._runnable.opened, self._fpmath
-        return export(opened, fpmath, folder, name=name, target=target, values=values, **options)
+        return export(
+            opened,
+            fpmath,
+            folder,
+            name=name,
+            target=target,
+            values=values,
+            inputs=inputs,
+            **options,
+        )
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """The fused steps that `run` takes for these inputs, with their times. Print it."""

@@ -2,6 +2,7 @@
 
 import shlex
 
+import numpy as np
 import pytest
 
 from tests.support.command import assert_refused, benchdnn
@@ -68,3 +69,15 @@ def test_what_does_not_fit_the_file_is_named(path, words, message):
 def test_mistakes_in_the_arguments(path):
     assert_refused(benchdnn("--onnx absent.onnx"), "expected an ONNX file")
     assert_refused(benchdnn("--onnx --shape=1x576", path), "as in input:1x576")
+
+
+def test_8_bits_report_their_error_on_the_user_s_inputs_and_the_bytes_saved(tmp_path):
+    text = "(float[N, 128] x) => (float[N, 128] y) { y = MatMul (x, w) }"
+    onnx.save(support.parsed(text, w=support.normal(128, 128)), path := tmp_path / "net.onnx")
+    np.savez(file := tmp_path / "real.npz", x=(calls := support.normal(3, 5, 128) + 1))
+    sessions = (support.InferenceSession(path, fpmath=each) for each in ("int8", None))
+    got, want = (each.run(None, {"x": calls.reshape(-1, 128)})[0] for each in sessions)
+    run = benchdnn("--onnx --attr-fpmath=int8", path, f"--inputs={file}")
+    assert run.statuses == ["PASSED"] and "saved 48,128 of the 65,536 bytes" in run.out
+    assert f"'y': {np.linalg.norm(got - want) / np.linalg.norm(want):.3%}" in run.out
+    assert_refused(benchdnn("--onnx --inputs=absent.npz", path), "expected an .npz file")

@@ -49,3 +49,41 @@ def test_the_example_removes_noise(published, denoisers, tmp_path, monkeypatch, 
     assert re.fullmatch(r"4\.0 s of sound in .*: \d+ times real time\n", capsys.readouterr().out)
     clean = wavfile.read(paths[2])[1] / 32767
     assert np.square(clean - voice).sum() < np.square(noisy - voice).sum() / 4
+
+
+def heard_in_both_precisions(path, frames, initial=None):
+    """The first output over a stream, in 8 bits and in f32."""
+    sessions = (support.InferenceSession(path, fpmath=each) for each in ("int8", None))
+    streams = [session.stream("auto", initial) for session in sessions]
+    return [np.array([stream.run(None, frame)[0] for frame in frames]) for stream in streams]
+
+
+def test_silero_decides_alike_in_8_bits(published):
+    path, frames = published.path_of("silero", Path()), published.STREAMING["silero"].frames(1000)
+    got, want = heard_in_both_precisions(path, frames, {"state": np.zeros((2, 1, 128), "f")})
+    assert 0.2 < (want > 0.5).mean() < 0.8 and not np.array_equal(got, want)
+    assert ((got > 0.5) == (want > 0.5)).mean() >= 0.995
+
+
+@pytest.mark.parametrize(
+    ("name", "like"),
+    [
+        *((name, name) for name in ("dtln_1", "dtln_2", "gtcrn")),
+        *((name, "gtcrn") for name in ("ulunas", "fspen", "bsrnn")),
+        ("fastenhancer_b", "dtln_2"),
+    ],
+)
+def test_a_denoiser_stays_within_30_db_in_8_bits(published, denoisers, name, like):
+    path = published.path_of(name, denoisers)
+    signal, *states = support.InferenceSession(path).get_inputs()
+    shapes = {x.name: [n if isinstance(n, int) else 1 for n in x.shape] for x in (signal, *states)}
+    model = published.STREAMING[like]._replace(hop=128 if "dtln" in name else 256)
+    frames = [
+        {signal.name: x.reshape(shapes[signal.name])}
+        for frame in model.frames(1000)
+        for x in frame.values()
+    ]
+    initial = {x.name: np.zeros(shapes[x.name], "f") for x in states}
+    got, want = heard_in_both_precisions(path, frames, initial)
+    print(name, 20 * np.log10(np.linalg.norm(got - want) / np.linalg.norm(want) + 1e-20))
+    assert np.linalg.norm(got - want) < 10 ** (-30 / 20) * np.linalg.norm(want)

@@ -20,6 +20,7 @@ EXAMPLES = ROOT / "docs" / "examples"
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]
 _EMULATORS = {"aarch64-linux": "qemu-aarch64", "armv7-linux": "qemu-arm"}
 RUNNABLE = ["native", "x86_64-linux", *_EMULATORS, "cortex-m4", "cortex-m7", "wasm"]
+_EMULATORS["aarch64-linux-dotprod"] = "qemu-aarch64"
 FEEDBACK = {"tail_out": "tail", "h_out": "h", "c_out": "c", "count_out": "count"}
 ROWS = {"shapes": {"x": ("N", 40)}, "sizes": {"N": range(1, 20)}}
 

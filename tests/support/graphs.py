@@ -3,7 +3,8 @@
 import numpy as np
 
 import pydnn.graph as G
-from pydnn.codegen.host import host_machine
+from pydnn.codegen.host import current_isa, host_machine
+from pydnn.codegen.machine import Isa
 from pydnn.codegen.program import Planning
 from pydnn.codegen.runtime.loader import Plan
 from pydnn.codegen.runtime.runner import Runner
@@ -21,11 +22,12 @@ class Engine:
     """The plans of the graphs that `build(key)` gives. Each serves all sizes that it is right for,
     tuned or not."""
 
-    def __init__(self, build, threads=None, fpmath="strict"):
+    def __init__(self, build, threads=None, fpmath="strict", geometry=None):
+        self.isa = geometry and Isa(geometry, current_isa().target)
         self.build, self.threads, self.fpmath, self.plans = build, threads, FpMath(fpmath), []
 
     def runner(self, sizes, key=None, is_timed=False):
-        machine = host_machine(self.threads or allowed_threads())
+        machine = host_machine(self.threads or allowed_threads(), self.isa)
         for its, plan, graph in self.plans:
             if its == (key, machine, is_timed) and (program := plan.at([*sizes.values()])):
                 (runner := Runner(program)).graph = graph

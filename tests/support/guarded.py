@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,10 @@ GEOMETRIES = {
     "avx2": AVX2,
     "generic": GENERIC,
     "neon": NEON,
+}
+INTEGER_GEOMETRIES = GEOMETRIES | {
+    "neon_dot": replace(NEON, has_int8_dot=True),
+    "scalar": Geometry("scalar", 1, 12),
 }
 
 _SENTINEL = 0xA5

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pydnn.codegen.compile import compiler
 from pydnn.codegen.export import javascript
@@ -19,6 +20,16 @@ from pydnn.codegen.locks import exclusively
 from pydnn.core.errors import InvalidArguments, Unimplemented
 
 _MOST_BYTES_32 = 1 << 30
+
+
+class Cost(NamedTuple):
+    """Of a lower precision, against f32."""
+
+    errors: Mapping[str, float]
+    """By output, relative RMS."""
+    calls: int
+    """Of the user's, on which they were measured. With none, they come from made-up inputs."""
+    saved_bytes: int
 
 
 @dataclass(frozen=True)
@@ -36,13 +47,20 @@ class ExportReport:
     feedback: Mapping[str, str]
     link: str
     """The command that builds the check program, or the line that loads the module."""
+    cost: Cost | None
 
     def __str__(self) -> str:
         rows = [("wrote", str(path)) for path in self.files]
         rows += [("fed back", f"{output!r} -> {name!r}") for output, name in self.feedback.items()]
         for word in "code", "weights", "state", "scratch":
             rows.append((word, f"{getattr(self, f'{word}_bytes'):,} bytes"))
-        rows += [("a call", f"{self.multiply_adds:,} multiply-adds"), ("link", self.link)]
+        rows.append(("a call", f"{self.multiply_adds:,} multiply-adds"))
+        if cost := self.cost:
+            data = "your inputs" if cost.calls else "made-up inputs; give real ones with --inputs"
+            rows.append(("saved", f"{cost.saved_bytes:,} bytes of weights, against f32"))
+            rows.append(("error", f"relative RMS against f32, on {data}"))
+            rows += [("", f"{name!r}: {error:.3%}") for name, error in cost.errors.items()]
+        rows.append(("link", self.link))
         return "\n".join(f"{label:<10}{text}" for label, text in rows)
 
     __repr__ = __str__
@@ -55,6 +73,7 @@ def export(
     trial: Callable[[], Trial],
     multiply_adds: int,
     feedback: Mapping[str, str],
+    cost: Cost | None,
 ) -> ExportReport:
     name, target = bundle.name, platform.target
     tensors = sum(x.most_bytes for x in (*bundle.inputs, *bundle.outputs, *bundle.states))
@@ -92,6 +111,7 @@ def export(
         multiply_adds,
         feedback,
         link,
+        cost,
     )
 
 

@@ -32,6 +32,8 @@ class Timing(NamedTuple):
     """The user's names for the nodes that the step computes."""
     is_native: bool
     seconds: float
+    weights_bytes: int = 0
+    """Of those that no earlier step reads."""
 
 
 def useful_threads(cycles: Dim | float, threads: int, items: Dim | None = None) -> int:

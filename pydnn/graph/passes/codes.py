@@ -15,6 +15,7 @@ from pydnn.graph.graph import base_of
 from pydnn.graph.node import Node
 from pydnn.graph.passes.constants import array_of, is_constant
 
+_LEAST_WEIGHTS = 8192
 _LARGEST_CODE = 127
 _COARSE, _SPOILED = 0.02, 0.04
 """Relative errors: beyond the first the depth is cut into blocks, and beyond the second kept."""
@@ -29,6 +30,9 @@ class WeightAxes(NamedTuple):
     """The one of those along which a scale can move to the input."""
 
 
+MATRIX = WeightAxes((0,), 0)
+
+
 class Coded(NamedTuple):
     """Weights, as rows · (codes + offsets) · columns. All four have the same number of axes."""
 
@@ -41,6 +45,11 @@ class Coded(NamedTuple):
 
     def decoded(self) -> Array:
         return (self.rows * ((self.codes + self.offsets) * self.columns)).astype(np.float32)
+
+
+def is_too_few(weights: int) -> bool:
+    """So few stay in the first-level cache, or near it, and take little room."""
+    return weights < _LEAST_WEIGHTS
 
 
 def fitted(weights: Array, axes: WeightAxes) -> Coded:

@@ -2,6 +2,7 @@
 layer and direction. The backward pass repeats the forward one, and reads no workspace."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +11,11 @@ from pydnn.codegen.program import Command, Planning, Tensor
 from pydnn.core.memory import dense_strides
 from pydnn.core.prop import Prop
 from pydnn.graph import Node
-from pydnn.graph.cells import CellEquations, Function
 from pydnn.graph.graph import in_order
 from pydnn.graph.node import name_of
 from pydnn.lower.graphs import lowered
 from pydnn.lower.nests.context import Context
-from pydnn.rnn.jit.equations import KINDS, weights_of
+from pydnn.rnn.jit.equations import plain_step
 from pydnn.rnn.kinds import Direction
 from pydnn.rnn.problem import RnnProblem
 from pydnn.rnn.tensors import DESTINATIONS, WEIGHTS
@@ -46,26 +46,14 @@ class DoubleGrid:
 
     def _cell(self, reverse: bool) -> TracedCell:
         """Its outputs are h, and then what else training leaves in the workspace."""
-        desc, (_, _, _, SLC, SIC, DHC, _) = self._desc, self._desc.sizes
-        widths = {"src_layer": SLC, "attention": 1, "src_iter": SIC, "src_iter_c": DHC}
-        x, attention, h, c = (G.parameter(name, (G.ROWS, n), _F64) for name, n in widths.items())
-        weights = {
-            name: G.parameter(name, md.dims[2:], _F64)
-            for name, md in desc.tensors.items()
-            if name in WEIGHTS
-        }
-        functions = [Function(*each) for each in desc.functions]
-        equations = CellEquations(KINDS[desc.cell], functions, desc.clip, desc.input_forget)
-        new = equations(weights_of(weights), x, h, c, attention if desc.attention else None)
+        desc, (step, new) = self._desc, plain_step(self._desc)
         outputs = {"y": new.h}
         if self._problem.is_training and self._is_forward:
             kept = enumerate(zip(new.z, new.gates, strict=True))
             gates = G.stack([z if desc.keeps_preactivation(n) else y for n, (z, y) in kept], 1)
             others = {"c": new.c, "gates": gates, "grid_comp": new.grid}
             outputs |= {name: y for name, y in others.items() if y is not None}
-        inputs = (x, attention) if desc.attention else (x,)
-        states, nexts = ((h,), (new.h,)) if new.c is None else ((h, c), (new.h, new.c))
-        step = G.Step(inputs, states, (), (*weights.values(),), nexts, (*outputs.values(),))
+        step = replace(step, outputs=(*outputs.values(),))
         return TracedCell(step, (*outputs,), reverse, bool(desc.lengths))
 
     def _layers(self, d: int) -> list[tuple[Named, Named]]:

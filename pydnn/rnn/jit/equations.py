@@ -16,7 +16,7 @@ from pydnn.core.attr import FpMath
 from pydnn.core.dtypes import DataType
 from pydnn.core.prop import Prop
 from pydnn.core.reorder import scale_array
-from pydnn.graph import ROWS, Node, constant, full, narrow, parameter, reshape
+from pydnn.graph import ROWS, Node, Step, constant, full, narrow, parameter, reshape
 from pydnn.graph.cells import Advanced, CellEquations, Function, Kind, Weights
 from pydnn.lower.scans import (
     Carry,
@@ -30,11 +30,12 @@ from pydnn.lower.scans import (
     schedule,
 )
 from pydnn.rnn.activations import Activation
+from pydnn.rnn.desc import RnnDesc
 from pydnn.rnn.kinds import CellKind
 from pydnn.rnn.problem import SCALINGS, RnnProblem
 from pydnn.rnn.tensors import DESTINATIONS, WEIGHTS
 
-KINDS: dict[CellKind, Kind] = {
+_KINDS: dict[CellKind, Kind] = {
     CellKind.vanilla_rnn: "rnn",
     CellKind.lstm: "lstm",
     CellKind.gru: "gru",
@@ -102,7 +103,7 @@ class _Equations:
         }
         _, _, _, _, SIC, DHC, DIC = desc.sizes
         self.parameters["dst_layer"] = parameter("dst_layer", (ROWS, DIC))
-        weights = weights_of(self.parameters)
+        weights = _weights_of(self.parameters)
         self._cell = cell = self._narrow_cell(weights, format)
 
         first = self.parameters.get("src_iter", full((ROWS, SIC), 0))
@@ -168,7 +169,7 @@ class _Equations:
             "operand": desc.dtype,
         }
         cell = _NarrowCell(
-            KINDS[desc.cell],
+            _KINDS[desc.cell],
             [self._function(index, function) for index, function in enumerate(desc.functions)],
             None if desc.clip is None else self._number("clip", desc.clip),
             desc.input_forget,
@@ -204,7 +205,25 @@ class _Equations:
         return parameter(name, self.numbers[name].shape)
 
 
-def weights_of(parameters: Mapping[str, Node]) -> Weights:
+def plain_step(desc: RnnDesc) -> tuple[Step, Advanced]:
+    """One step that rounds nothing, whose output is h, and all that it computes."""
+    (_, _, _, SLC, SIC, DHC, _), dtype = desc.sizes, desc.dtype.numpy
+    widths = {"src_layer": SLC, "attention": 1, "src_iter": SIC, "src_iter_c": DHC}
+    x, attention, h, c = (parameter(name, (ROWS, n), dtype) for name, n in widths.items())
+    weights = {
+        name: parameter(name, md.dims[2:], dtype)
+        for name, md in desc.tensors.items()
+        if name in WEIGHTS
+    }
+    functions = [Function(*each) for each in desc.functions]
+    equations = CellEquations(_KINDS[desc.cell], functions, desc.clip, desc.input_forget)
+    new = equations(_weights_of(weights), x, h, c, attention if desc.attention else None)
+    inputs = (x, attention) if desc.attention else (x,)
+    states, nexts = ((h,), (new.h,)) if new.c is None else ((h, c), (new.h, new.c))
+    return Step(inputs, states, (), (*weights.values(),), nexts, (new.h,)), new
+
+
+def _weights_of(parameters: Mapping[str, Node]) -> Weights:
     W, U, b, peephole = (
         _by_gate(parameters[name]) if name in parameters else ()
         for name in ("weights_layer", "weights_iter", "bias", "weights_peephole")
