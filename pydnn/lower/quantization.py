@@ -127,7 +127,9 @@ class _Quantizer:
             form = _filter_form(node)
             if is_grouped and (not inner or w.shape[1] == 1):
                 return node
-        if not isinstance(w.size, int) or (is_too_few(w.size) and node.dtype == G.F32):
+        if not isinstance(w.size, int) or (
+            is_too_few(w.size, self.saves_bytes) and node.dtype == G.F32
+        ):
             return node
         rounding = self._rounding(node, w, axes)
         if not self.saves_bytes and (rounding is Rounding.none or gains_from_winograd(node)):
@@ -175,7 +177,7 @@ class _Quantizer:
             ):
                 return node
             siblings.setdefault(x.inputs[0], []).append(x)
-        if is_too_few(sum(int(x.inputs[1].size) for x in products)):
+        if is_too_few(sum(int(x.inputs[1].size) for x in products), self.saves_bytes):
             return node
         matrices = {
             left: G.concat(replaced([x.inputs[1] for x in group], outside), 1)

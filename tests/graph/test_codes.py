@@ -33,21 +33,22 @@ def test_the_errors_of_a_column_cancel():
     assert np.linalg.norm(lost.sum(0)) < np.linalg.norm(lost) / 5
 
 
-def test_outliers_bring_blocks():
-    matrix = RNG.normal(0, 1, (256, 256)).astype("f")
+def test_blocks_come_where_one_scale_for_a_column_is_too_coarse():
+    matrix = RNG.normal(0, 1, (512, 512)).astype("f")
     assert len(in_blocks(matrix, MATRIX)) == 1
-    matrix[:128, :128] *= 1000
-    matrix[128:, 128:] *= 1000
-    matrix[:128, 128:] *= 10
-    matrix[:, 0] = 1e4
-    matrix[np.arange(256), RNG.permutation(256)] = 1e5
-    assert len(in_blocks(matrix, MATRIX)) != 1
+    matrix[np.diag_indices(512)] = 30
+    blocks = in_blocks(matrix, MATRIX)
+    decoded = np.concatenate([block.decoded() for block in blocks])
+    assert error(decoded, matrix) < 0.8 * error(fitted(matrix, MATRIX).decoded(), matrix)
 
 
-def test_a_fourier_basis_and_infinite_weights_stay():
+def test_a_fourier_basis_and_weights_with_outliers_stay():
     basis = np.cos(2 * np.pi * np.outer(np.arange(256), np.arange(129)) / 256).astype("f")
     assert in_blocks(basis, MATRIX) == []
-    assert in_blocks(np.full((100, 100), np.inf, "f"), MATRIX) == []
+    for outlier in 200, np.inf:
+        matrix = RNG.normal(0, 1, (200, 200)).astype("f")
+        matrix[3, 4] = outlier
+        assert in_blocks(matrix, MATRIX) == []
 
 
 def recurrence(x, first):

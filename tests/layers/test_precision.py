@@ -119,9 +119,10 @@ def test_a_slow_gru_does_not_stand_still():
 
 def test_quantize_warns_of_a_large_error():
     """The result is the small difference of two large terms."""
-    W = np.float32([[300, 1000, 1000], [-300, 700, 1], [1000, 1, 1]])[:, None]
-    common, apart = normal(np.random.default_rng(7), 2, 50, 4, 1)
-    x = np.concatenate([common, common + apart / 300, 0 * common], -1)
+    rng = np.random.default_rng(7)
+    W = normal(rng, 3, 1, 3, scale=1000)
+    W -= W.mean(0)
+    x = normal(rng, 50, 4, 1) + normal(rng, 50, 4, 3) / 1000
     with pytest.warns(UserWarning, match=r"8 bits are too few.*%"):
         small = Rnn(Cell("vanilla_rnn", W, 0 * W)).quantize(x)
     assert small.quantization.relative_error > 0.1

@@ -24,7 +24,7 @@ from pydnn.codegen.dsl import (
     while_,
 )
 from pydnn.codegen.gemm.deep import define_deep
-from pydnn.codegen.gemm.formats import PANEL, WeightFormat
+from pydnn.codegen.gemm.formats import PANEL, SignedDotInt8, WeightFormat
 from pydnn.codegen.gemm.tile import (
     Deferred,
     TileField,
@@ -195,7 +195,7 @@ def _tile(isa: Isa, format: WeightFormat, rows: int, width: int, of: _TileOperan
     sets = 1 if isa.lanes == 1 and not format.sums.is_float else sets
     is_roomy = min(rows, width) == 1 and format.sums.is_float and not format.pairs_columns
     is_by_lane = isa.geometry.multiplies_by_lane and sets == 1 and width <= PANEL
-    if is_by_lane := is_by_lane and format.sums.is_float and format.group == 1:
+    if is_by_lane := is_by_lane and (format.group == 1 or isinstance(format, SignedDotInt8)):
         unroll = isa.lanes
     sums = _Sums(isa, format, (rows, width), of, sets)
     with loop(of.block[TileField.SEGMENTS], is_outer=True) as segment:

@@ -20,6 +20,7 @@ _LARGEST_CODE = 127
 _COARSE, _SPOILED = 0.02, 0.04
 """Relative errors: beyond the first the depth is cut into blocks, and beyond the second kept."""
 _LEAST_BLOCK, _MOST_BLOCKS = 32, 8
+_OUTLIER = 40
 _NARROW_BAND, _SELECTIVE = 1 / 16, 0.97
 _SAMPLED_FILTERS = 64
 
@@ -47,9 +48,9 @@ class Coded(NamedTuple):
         return (self.rows * ((self.codes + self.offsets) * self.columns)).astype(np.float32)
 
 
-def is_too_few(weights: int) -> bool:
-    """So few stay in the first-level cache, or near it, and take little room."""
-    return weights < _LEAST_WEIGHTS
+def is_too_few(weights: int, saves_bytes: bool = False) -> bool:
+    """So few stay in the first-level cache, or near it. Still fewer take little room."""
+    return weights < _LEAST_WEIGHTS // (8 if saves_bytes else 1)
 
 
 def fitted(weights: Array, axes: WeightAxes) -> Coded:
@@ -58,7 +59,10 @@ def fitted(weights: Array, axes: WeightAxes) -> Coded:
     rows = np.ones((1,) * weights.ndim, np.float32)
     if axes.channels is not None:
         others = tuple(axis for axis in range(weights.ndim) if axis != axes.channels)
-        rows = sizes.max(others, keepdims=True)
+        # With the maximum, one outlier would coarsen its row. With the mean, a sparse row would
+        # coarsen its columns.
+        fourth_powers = np.square(np.square(sizes, dtype=np.float64))
+        rows = (fourth_powers.mean(others, keepdims=True) ** 0.25).astype(np.float32)
     divisors = np.where(rows > 0, rows, 1)
     columns = (sizes / divisors).max(axes.depth, keepdims=True) / np.float32(_LARGEST_CODE)
     exact = weights / divisors / np.where(columns > 0, columns, 1)
@@ -91,7 +95,7 @@ def _balanced(exact: Array, rows: Array, depth: tuple[int, ...]) -> Array:
 def in_blocks(weights: Array, axes: WeightAxes) -> list[Coded]:
     """As few blocks of channels as 8 bits need. There are none for weights that those would
     spoil."""
-    if not np.isfinite(weights).all() or _is_selective(weights, axes):
+    if not np.isfinite(weights).all() or _has_outliers(weights) or _is_selective(weights, axes):
         return []
     blocks = [whole := fitted(weights, axes)]
     units = np.where(whole.rows * whole.columns > 0, whole.rows * whole.columns, np.inf)
@@ -105,6 +109,12 @@ def in_blocks(weights: Array, axes: WeightAxes) -> list[Coded]:
         decoded = np.concatenate([block.decoded() for block in blocks], axes.channels)
         error = np.linalg.norm((decoded - weights) / units)
     return blocks if error <= _SPOILED * norm else []
+
+
+def _has_outliers(weights: Array) -> bool:
+    """Such weights amplify some inputs so much that the errors of the others come to matter."""
+    sizes = np.abs(weights[weights != 0], dtype=np.float64)
+    return bool(sizes.size and sizes.max() > _OUTLIER * np.sqrt(np.mean(sizes**2)))
 
 
 def _is_selective(weights: Array, axes: WeightAxes) -> bool:
