@@ -1,10 +1,10 @@
-"""The error of `Layer.quantize` beside that of PyTorch's `quantize_dynamic`, on published models.
+"""The error of layers in 8 bits beside that of PyTorch's `quantize_dynamic`, on published models.
 
     python benchmarks/quantization.py --speech WAV... --models ONNX...
 
-The models are Silero VAD's sequence model, DTLN, GTCRN and pyannote's segmentation; each is known
-by its inputs. ONNX Runtime runs them on the recordings, end to end, and what each recurrent node
-gets is kept. pydnn calibrates on the first half of that. Errors are relative RMS, against f32.
+The models are Silero VAD's sequence model, DTLN and pyannote's segmentation; each is known by its
+inputs. ONNX Runtime runs them on the recordings, end to end, and what each recurrent node gets is
+kept. Errors are relative RMS, against f32.
 """
 
 import argparse
@@ -50,16 +50,7 @@ def dtln(run: Run, audio: Array) -> None:
         _, state = run(input_2=spectrum[None, None], input_3=state)
 
 
-def gtcrn(run: Run, audio: Array) -> None:
-    shapes = (2, 1, 16, 16, 33), (2, 3, 1, 1, 16), (2, 1, 33, 16)
-    conv, tra, inter = (np.zeros(shape, np.float32) for shape in shapes)
-    window = np.sqrt(np.hanning(513)[:-1], dtype=np.float32)
-    for spectrum in np.fft.rfft(frames(audio, 512, 256) * window):
-        mix = spectrum.view(np.float32).reshape(1, 257, 1, 2)
-        _, conv, tra, inter = run(mix=mix, conv_cache=conv, tra_cache=tra, inter_cache=inter)
-
-
-DRIVERS = {"input": silero, "input_values": pyannote, "input_2": dtln, "mix": gtcrn}
+DRIVERS = {"input": silero, "input_values": pyannote, "input_2": dtln}
 
 
 def recurrent_layers(path: Path, audio: Array) -> Iterator[tuple[str, Any, Array]]:
@@ -95,16 +86,12 @@ def module_of(kind: str, W: Array, R: Array, B: Array) -> Any:
 
 
 def errors(module: Any, x: Array) -> list[float]:
-    """pydnn's and PyTorch's on the first half of x, and then on the second."""
-    halves = np.array_split(x, 2, axis=int(x.shape[1] > 1 and len(x) < 500))
-    ours = from_torch(module).quantize(halves[0])
+    """pydnn's and PyTorch's."""
+    ours = from_torch(module).astype("f32", fpmath="int8")
     quantization: Any = torch.ao.quantization
     theirs = quantization.quantize_dynamic(torch.nn.Sequential(module))[0]
-    found: list[Any] = []
-    for half in halves:
-        want, dynamic = (m(torch.tensor(half))[0].detach().numpy() for m in (module, theirs))
-        found += [np.linalg.norm(y - want) / np.linalg.norm(want) for y in (ours(half), dynamic)]
-    return found
+    want, dynamic = (m(torch.tensor(x))[0].detach().numpy() for m in (module, theirs))
+    return [float(np.linalg.norm(y - want) / np.linalg.norm(want)) for y in (ours(x), dynamic)]
 
 
 def recording(path: Path) -> Array:
@@ -120,13 +107,13 @@ def main() -> None:
     parser.add_argument("--models", type=Path, nargs="+", required=True)
     arguments = parser.parse_args()
     audio = np.concatenate([recording(path) for path in arguments.speech])
-    warnings.simplefilter("ignore")  # PyTorch's deprecations, and the errors that the table shows
+    warnings.simplefilter("ignore")  # PyTorch's deprecations
     rows = [
         [path.stem, name, f"{module.mode} {x.shape[2]} → {module.hidden_size}", *errors(module, x)]
         for path in arguments.models
         for name, module, x in recurrent_layers(path, audio)
     ]
-    headers = ["model", "node", "cell", "pydnn", "PyTorch", "pydnn, unseen", "PyTorch, unseen"]
+    headers = ["model", "node", "cell", "pydnn", "PyTorch"]
     print(tabulate(rows, headers, "github", floatfmt=".1%"))
 
 

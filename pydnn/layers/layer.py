@@ -145,7 +145,7 @@ class Layer(abc.ABC):
     def astype(self, dtype: Any, *, fpmath: str | None = None) -> Self:
         """This model in "f32", "f64", "bf16" or "f16", with no stored state.
 
-        With "f32", `fpmath` is `Attr`'s: only the matrices are narrowed.
+        With "f32", `fpmath` is `Attr`'s: only the matrices are narrowed, to 16 bits or to "int8".
         """
         if not (data := DataType.of("dtype", dtype)).is_float:
             raise InvalidArguments(f"dtype: expected a float type, got {dtype}; see quantize()")

@@ -26,6 +26,11 @@ def test_the_readme(tmp_path):
     assert {"model.o", "model.wasm"} <= {file.name for file in (tmp_path / "build").iterdir()}
 
 
+def test_both_commands_tell_what_8_bits_cost(tmp_path):
+    lines = run_page(ROOT / "docs" / "int8.md", tmp_path)
+    assert sum("against f32, on your inputs" in line for line in lines) == 2
+
+
 def test_the_c_program_and_the_script_agree(tmp_path):
     lines = run_page(ROOT / "docs" / "export.md", tmp_path)
     from_c, from_javascript = lines[lines.index("passed") - 3], lines[-1]

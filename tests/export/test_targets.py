@@ -55,6 +55,7 @@ def test_a_program_links_for_macos(exported, target, tmp_path):
     [
         ("aarch64-ios", "cc -target aarch64-ios -nostdlib -shared -o library"),
         ("aarch64-android", "ld.lld -shared --no-undefined -z text -o library"),
+        ("aarch64-android-dotprod", "ld.lld -shared --no-undefined -z text -o library"),
         ("x86_64-windows", "lld-link -dll -noentry -export:net_run -out:library.dll"),
     ],
 )

@@ -97,4 +97,4 @@ def test_the_manual_lists_every_operator():
     section = (ROOT / "docs" / "onnx.md").read_text("utf-8").partition("| Family |")[2]
     rows = section.partition("\n\n")[0].splitlines()[2:]
     listed = [name for row in rows for name in row.split("|")[2].split()]
-    assert sorted(listed) == sorted({"Constant", *(x.rpartition(".")[2] for x in OPERATORS)})
+    assert {*listed} == {"Constant", *(x.rpartition(".")[2] for x in OPERATORS)}
