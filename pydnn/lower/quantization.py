@@ -66,7 +66,7 @@ def quantize_weights(graph: G.Graph, geometry: Geometry, saves_bytes: bool) -> G
     return graph.rewritten(_Quantizer(coder, geometry, True, saves_bytes))
 
 
-class _ProductForm(NamedTuple):
+class _OperandRoles(NamedTuple):
     """How a product meets its operands."""
 
     product: Callable[[Node, Node], Node]
@@ -81,16 +81,16 @@ class _ProductForm(NamedTuple):
     """The product with weights that are all 1."""
 
 
-def _matrix_form(rank: int) -> _ProductForm:
+def _matrix_form(rank: int) -> _OperandRoles:
     def totals(x: Node) -> Node:
         return G.reduce("sum", x, [rank - 1])
 
-    return _ProductForm(
+    return _OperandRoles(
         Node.__matmul__, rank - 1, (rank - 1,), np.matrix_transpose, np.asarray, totals
     )
 
 
-def _filter_form(conv: Node) -> _ProductForm:
+def _filter_form(conv: Node) -> _OperandRoles:
     taps = conv.inputs[1].shape[2:]
     is_pointwise = set(taps) == {1} and conv.shape[2:] == conv.inputs[0].shape[2:]
     is_pointwise = is_pointwise and set(conv.attrs["strides"]) == {1}
@@ -102,7 +102,7 @@ def _filter_form(conv: Node) -> _ProductForm:
         return conv.on(G.reduce("sum", x, [1]), G.full((1, 1, *taps), 1, x.dtype))
 
     shared = (1,) if is_pointwise else tuple(range(1, conv.ndim))
-    return _ProductForm(conv.on, 1, shared, by_channel, by_channel, totals)
+    return _OperandRoles(conv.on, 1, shared, by_channel, by_channel, totals)
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,11 @@ def _wide_constant(array: Array, dtype: np.dtype[np.generic] = G.F32) -> Node:
 
 
 def _of_codes(
-    centred: Node, scale: Node | None, coded: Coded, form: _ProductForm, dtype: np.dtype[np.generic]
+    centred: Node,
+    scale: Node | None,
+    coded: Coded,
+    form: _OperandRoles,
+    dtype: np.dtype[np.generic],
 ) -> Node:
     """The input is `centred` · `scale`, and the sums are exact."""
     sums = form.product(centred, _wide_constant(coded.codes, S32))
@@ -234,7 +238,7 @@ def _of_floats(
     x: Node,
     blocks: Sequence[Coded],
     axes: WeightAxes,
-    form: _ProductForm,
+    form: _OperandRoles,
     rounding: Rounding,
     weight: Callable[..., Node],
 ) -> Node:
@@ -258,7 +262,7 @@ def _rounded_product(
     x: Node,
     codes: Array,
     axes: WeightAxes,
-    form: _ProductForm,
+    form: _OperandRoles,
     rounding: Rounding,
     weight: Callable[..., Node],
 ) -> Node:

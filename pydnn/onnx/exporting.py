@@ -28,9 +28,9 @@ from pydnn.onnx.bundling import CallNames, Covering, call_graph
 from pydnn.onnx.feedback import pairs_of
 from pydnn.onnx.fixing import FixedModel, by_name, fixed_value
 from pydnn.onnx.opening import OpenModel
+from pydnn.onnx.rehearsal import Rehearsal
 from pydnn.onnx.samples import calls_in
 from pydnn.onnx.staging import array_of
-from pydnn.onnx.trials import Trials
 
 TARGETS = ("native", *PLATFORMS)
 
@@ -67,12 +67,12 @@ def export(
     ) as progress:
         bundle = Covering(model, call_names, platform.machine, fpmath).bundle(identifier, first)
         graph = functools.partial(call_graph, model, call_names)
-        trials = Trials(bundle, graph, fpmath)
-        cost = None if fpmath is FpMath.strict and calls is None else trials.cost(calls)
+        rehearsal = Rehearsal(bundle, graph, fpmath)
+        cost = None if fpmath is FpMath.strict and calls is None else rehearsal.cost(calls)
         progress.set_description_str(f"compiling for {target}")
         work = multiply_adds(graph(greatest))
         return files.export(
-            bundle, platform, path, trials.for_check, work, call_names.feedback, cost
+            bundle, platform, path, rehearsal.for_check, work, call_names.feedback, cost
         )
 
 

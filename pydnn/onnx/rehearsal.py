@@ -30,7 +30,7 @@ step."""
 Calls = Sequence[Mapping[str, Array]]
 
 
-class Trials:
+class Rehearsal:
     """`graph` gives that of a call, from the values of the symbols."""
 
     def __init__(
