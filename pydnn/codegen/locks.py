@@ -4,7 +4,7 @@
     2. the compiler's lock, here: for tracing, compiling, linking and starting workers
     3. the import locks of llvmlite and of the standard library, and the lock of `logging`
     4. llvmlite's own lock, for the length of one call into LLVM
-    5. the lock of `core.interning`, for the length of one insertion
+    5. the locks of `core.interning` and `torch.scanning.overriding`, each for one insertion
 
 A fork takes the compiler's lock first, so a child never inherits 3 or 4 in another thread's hands.
 Nothing else may block: pools and caches rest on single atomic operations of lists and dicts, a

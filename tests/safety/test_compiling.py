@@ -103,4 +103,5 @@ def test_there_are_no_locks_but_the_listed_ones(pattern):
         "codegen/locks.py",
         "core/interning.py",
         "core/lazy.py",
+        "torch/scanning/overriding.py",
     }

@@ -1,6 +1,7 @@
 """Calls that PyTorch does not show to a function mode, made visible to it."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,11 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 _BASE: Any = torch.autograd.Function.__base__
 _lock, _users = threading.Lock(), list[object]()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def overridable(function: Callable[..., Any]) -> Callable[..., Any]:
