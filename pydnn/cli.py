@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--inputs", metavar="FILE.npz", help="real inputs, on which to measure what --fpmath costs")
     add("--feedback", action="append", metavar="OUTPUT:INPUT", help="a state's two ends, or auto")
     for option, parse, example, text in (
+        ("--along", int, "input:1", "an input's axis of time, to stream an offline model along"),
         ("--shape", _shape, "input:1x576", "an input's shape, where a name is a free size"),
         ("--size", _range, "N:1..32", "a free size's range, and after two more dots its step"),
         ("--value", _numbers, "sr:16000", "a fixed input's one value, or all with x between"),
@@ -123,6 +124,7 @@ def main(words: Sequence[str] | None = None) -> int:
             target=options.target,
             feedback=_feedback(options.feedback or [], session),
             initial=dict(options.initial),
+            along=dict(options.along) or None,
             shapes=dict(options.shape),
             sizes=dict(options.size),
             values=dict(options.value),

@@ -22,7 +22,7 @@ LEVELS = {
     "pydnn.graph": [
         "node", "graph denormals", "operators listing evaluation work",
         "composite cells derivative",
-        "passes __init__",
+        "passes streaming __init__",
     ],
     "pydnn.frontends": ["einsum", "tracing onnx"],
     "pydnn.lower": [

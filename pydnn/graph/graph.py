@@ -17,6 +17,8 @@ class Graph:
     outputs: tuple[Node, ...]
     labels: Mapping[Node, str] = field(default_factory=dict, compare=False, repr=False)
     """What the user calls some nodes, for profiles and listings. Rewriting carries them over."""
+    updated: frozenset[Node] = field(default=frozenset(), compare=False, repr=False)
+    """Inputs that only a scatter reads, whose result is an output. A plan writes them in place."""
 
     @lazy
     def nodes(self) -> tuple[Node, ...]:

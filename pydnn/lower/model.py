@@ -28,7 +28,8 @@ def planned(
     """`build` gives the graph, under `guarding(example, least)`.
 
     The image takes the addresses of the outputs and then of the inputs, all dense. If it
-    `is_timed`, it takes that of its counters last.
+    `is_timed`, it takes that of its counters last. It does not use the address of an output that
+    updates an input.
     """
 
     saves_bytes = saves_bytes or machine.isa.target.is_standalone
@@ -37,6 +38,10 @@ def planned(
         graph = build()
         planning.outputs += arguments_for(graph.outputs, planning)
         planning.inputs += arguments_for(graph.inputs, planning)
+        planning.outputs[:] = (
+            planning.inputs[graph.inputs.index(y.inputs[0])] if graph.updated & {*y.inputs} else own
+            for y, own in zip(graph.outputs, [*planning.outputs], strict=True)
+        )
         stopwatch = Stopwatch(machine.isa, planning.argument()) if is_timed else None
         context = Context(planning, fpmath, keeps_scans, saves_bytes, stopwatch=stopwatch)
         ready = prepared_for(graph, context)

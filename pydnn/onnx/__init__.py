@@ -24,7 +24,7 @@ from pydnn.onnx.options import (
     set_default_logger_verbosity,
 )
 from pydnn.onnx.session import InferenceSession
-from pydnn.onnx.stream import Stream
+from pydnn.onnx.streams.stream import Stream
 from pydnn.onnx.values import OrtValue
 
 if TYPE_CHECKING:

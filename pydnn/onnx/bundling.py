@@ -47,6 +47,11 @@ def call_graph(model: FixedModel, call_names: CallNames, fixed: Mapping[str, int
     return G.Graph(tuple(taken), tuple(given), graph.labels)
 
 
+def refuse_numpy_steps(image: Image) -> None:
+    if labels := dict.fromkeys(step.label for step in image.numpy_steps):
+        raise Unimplemented(f"these nodes would need Python during a call: {', '.join(labels)}")
+
+
 class Covering:
     """Images that together serve every combination of the free sizes."""
 
@@ -97,8 +102,7 @@ class Covering:
         except Error as error:
             error.args = (f"{error} (at {self._named(rows[-1])})" if example else str(error),)
             raise
-        if labels := dict.fromkeys(step.label for step in image.numpy_steps):
-            raise Unimplemented(f"these nodes would need Python during a call: {', '.join(labels)}")
+        refuse_numpy_steps(image)
         is_served = Domain(dims, image.guards).holds(rows)
         scratch = int(np.max(self._at(sum(image.scratch), rows[is_served])))
         self._served.append((Variant(image, fixed, scratch), rows[is_served]))

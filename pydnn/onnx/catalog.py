@@ -36,6 +36,8 @@ class PlanSettings(NamedTuple):
     machine: Machine
     fpmath: FpMath
     is_timed: bool = False
+    streams: int = 1
+    """With more, every input and output has a new first axis for them."""
 
 
 class _Entry(NamedTuple):
@@ -54,14 +56,15 @@ def image_for(
     example: Sequence[int],
     least: Sequence[int],
 ) -> tuple[Image, Adaptation]:
-    from pydnn.lower.model import planned  # A plan from the cache needs no compiler.
+    from pydnn.graph.passes.batching import batched  # A plan from the cache needs no compiler.
+    from pydnn.lower.model import planned
 
     def graph() -> "Graph":
         reading = part.reading(kinds, dims)
         adaptations.append(Adaptation.of(part, kinds, reading))
-        return reading.graph
+        return reading.graph if streams == 1 else batched(reading.graph, streams)
 
-    adaptations, (machine, fpmath, is_timed) = list[Adaptation](), settings
+    adaptations, (machine, fpmath, is_timed, streams) = list[Adaptation](), settings
     sizes, lowest = _sizes(dims, example), _sizes(dims, least)
     image = planned(graph, machine, sizes, least=lowest, fpmath=fpmath, is_timed=is_timed)
     return image, adaptations[0]

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pydnn.codegen.program import Timing
+from pydnn.codegen.runtime.loader import Program
 from pydnn.codegen.runtime.runner import Runner
 from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.dtypes import Array
 from pydnn.core.recent import Recent
 from pydnn.frontends.onnx.model import Interrupted
-from pydnn.onnx.engines import Engines, Evaluation
+from pydnn.onnx.engines import Engines, Evaluation, NativeEngine
 from pydnn.onnx.parts import Adaptation, Subgraph, kinds_and_numbers
 from pydnn.onnx.store import ModelStore
 
@@ -30,12 +31,24 @@ def unchecked(values: Values) -> None:
     pass
 
 
+class Native(NamedTuple):
+    """A program that takes a part's values as they are."""
+
+    program: Program
+    taken: tuple[int, ...]
+    deciding: tuple[int, ...]
+    threads: int
+    """The most that the model may use."""
+    for_block: Callable[[int], Program]
+
+
 class KnownCall(NamedTuple):
     """For inputs like some that have passed the check."""
 
     run: OnValues
     attempt: Callable[[Values], list[Any] | None] = lambda values: None
     """Quicker, and it takes any inputs: it gives None for those that it does not serve."""
+    native: Native | None = None
 
 
 class _Known(NamedTuple):
@@ -74,6 +87,13 @@ class Compiled:
             key += (values[index].tobytes(),)
         return functions[key]
 
+    def native(self, values: Values) -> Native | None:
+        """For values like some that it has run."""
+        try:
+            return self.recall(values).native
+        except (KeyError, AttributeError):
+            return None
+
     def profile(self, values: Values) -> list[Timing]:
         _, runner, adaptation = self._runner(_arrays(values), is_timed=True)
         return runner.profile(_arguments(adaptation, values))
@@ -87,6 +107,15 @@ class Compiled:
             call = KnownCall(functools.partial(_converting, runner, adaptation))
         elif isinstance(runner, Runner) and all(x.dtype.kind in "biuf" for x in arrays):
             call = call._replace(attempt=runner.shortcut(arrays, adaptation.taken, deciding))
+            if (
+                isinstance(engine := self._engine, NativeEngine)
+                and not runner.program.plan.image.numpy_steps
+            ):
+                for_block = functools.partial(
+                    engine.for_block, *kinds_and_numbers(arrays, deciding)
+                )
+                form = adaptation.taken, deciding, engine.threads, for_block
+                call = call._replace(native=Native(runner.program, *form))
         functions[(threads, *map(_KIND, arrays), *(arrays[n].tobytes() for n in deciding))] = call
         return call
 
@@ -112,8 +141,11 @@ def _arrays(values: Values) -> list[Array]:
 
 
 def picker(keys: Sequence[Any]) -> Callable[[Any], Any]:
-    """From a container to a sequence of its items under these keys."""
-    return itemgetter(*keys) if len(keys) > 1 else lambda items: [items[key] for key in keys]
+    """From a container to a tuple of its items under these keys."""
+    if len(keys) == 1:
+        (key,) = keys
+        return lambda items: (items[key],)
+    return itemgetter(*keys) if keys else lambda items: ()
 
 
 def _arguments(adaptation: Adaptation, values: Values) -> list[Array]:

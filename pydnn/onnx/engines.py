@@ -12,6 +12,7 @@ from pydnn.codegen.locks import meanwhile
 from pydnn.codegen.machine import Isa
 from pydnn.codegen.program import Timing
 from pydnn.codegen.runtime.linking import linked
+from pydnn.codegen.runtime.loader import Program
 from pydnn.codegen.runtime.runner import Runner
 from pydnn.codegen.runtime.team import why_no_code
 from pydnn.codegen.runtime.threads import allowed_threads
@@ -38,16 +39,13 @@ class NativeEngine:
         self, part: Subgraph, store: ModelStore, isa: Isa, threads: int, fpmath: FpMath
     ) -> None:
         self._part, self._store = part, store
-        self._isa, self._threads, self._fpmath = isa, threads, fpmath
-        self._catalogs = Recent[tuple[Kinds, int, bool], Catalog](_MOST_KINDS)
+        self._isa, self.threads, self._fpmath = isa, threads, fpmath
+        self._catalogs = Recent[tuple[Kinds, int, bool, int], Catalog](_MOST_KINDS)
 
     def runner(
         self, kinds: Kinds, numbers: tuple[int, ...], is_timed: bool = False
     ) -> tuple[Runner, Adaptation]:
-        threads = min(self._threads, allowed_threads())
-        if (catalog := self._catalogs.get(key := (kinds, threads, is_timed))) is None:
-            settings = PlanSettings(host_machine(threads, self._isa), self._fpmath, is_timed)
-            catalog = self._catalogs[key] = Catalog(self._part, kinds, settings, self._store)
+        catalog = self._catalog(kinds, min(self.threads, allowed_threads()), is_timed, 1)
         try:
             program, adaptation = catalog.find(numbers)
         except InvalidArguments:
@@ -55,6 +53,18 @@ class NativeEngine:
                 self._part.reading(kinds, numbers)
             raise
         return Runner(program), adaptation
+
+    def for_block(self, kinds: Kinds, numbers: tuple[int, ...], streams: int) -> Program:
+        """For one thread, and so many streams side by side."""
+        return self._catalog(kinds, 1, False, streams).find(numbers)[0]
+
+    def _catalog(self, kinds: Kinds, threads: int, is_timed: bool, streams: int) -> Catalog:
+        if (catalog := self._catalogs.get(key := (kinds, threads, is_timed, streams))) is None:
+            settings = PlanSettings(
+                host_machine(threads, self._isa), self._fpmath, is_timed, streams
+            )
+            catalog = self._catalogs[key] = Catalog(self._part, kinds, settings, self._store)
+        return catalog
 
 
 @dataclass(frozen=True)

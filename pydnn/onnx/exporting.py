@@ -25,12 +25,13 @@ from pydnn.core.values import unknown
 from pydnn.frontends.onnx.model import Interface, Port
 from pydnn.graph.work import multiply_adds
 from pydnn.onnx.bundling import CallNames, Covering, call_graph
-from pydnn.onnx.feedback import pairs_of
+from pydnn.onnx.feedback import checked_axes, opened_along, pairs_of
 from pydnn.onnx.fixing import FixedModel, by_name, fixed_value
 from pydnn.onnx.opening import OpenModel
 from pydnn.onnx.rehearsal import Rehearsal
 from pydnn.onnx.samples import calls_in
 from pydnn.onnx.staging import array_of
+from pydnn.onnx.streams.bundled import Chunked
 
 TARGETS = ("native", *PLATFORMS)
 
@@ -44,6 +45,7 @@ def export(
     target: object,
     feedback: object,
     initial: object,
+    along: object,
     shapes: object,
     sizes: object,
     values: object,
@@ -51,11 +53,13 @@ def export(
 ) -> files.ExportReport:
     path, identifier, platform = _folder(folder), _name(name, opened.path), _platform(target)
     fed = [*feedback.values()] if isinstance(feedback, Mapping) else []
-    model = FixedModel(opened, shapes, sizes, values, fed)
+    axes = {} if along is None else checked_axes(along, opened.interface.inputs, fed)
+    model = FixedModel(opened, shapes, sizes, values, fed, axes)
     call_names = _call_names(opened.interface, model, {} if feedback is None else feedback)
     ports = {port.name: port for port in model.ports if port.name in call_names.feedback.values()}
     first = functools.partial(_initial, opened, ports, by_name("initial", initial, ports))
-    declared = *opened.interface.inputs, *opened.interface.overridable
+    declared = [opened_along(x, axes) for x in opened.interface.inputs]
+    declared += opened.interface.overridable
     calls = None if inputs is None else calls_in(inputs, declared)
     greatest = {size.symbol: size.values[-1] for size in model.sizes}
     with tqdm(
@@ -65,8 +69,15 @@ def export(
         leave=False,
         disable=not sys.stderr.isatty(),
     ) as progress:
-        bundle = Covering(model, call_names, platform.machine, fpmath).bundle(identifier, first)
-        graph = functools.partial(call_graph, model, call_names)
+        chunked = Chunked(model, call_names.feedback) if axes else None
+
+        def graph(fixed: Mapping[str, int]) -> G.Graph:
+            return chunked.graph if chunked else call_graph(model, call_names, fixed)
+
+        if chunked:
+            bundle = chunked.bundle(identifier, first, platform.machine, fpmath)
+        else:
+            bundle = Covering(model, call_names, platform.machine, fpmath).bundle(identifier, first)
         rehearsal = Rehearsal(bundle, graph, fpmath)
         cost = None if fpmath is FpMath.strict and calls is None else rehearsal.cost(calls)
         progress.set_description_str(f"compiling for {target}")

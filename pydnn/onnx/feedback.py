@@ -1,10 +1,10 @@
-"""Which outputs of a model go back to which inputs."""
+"""What makes a model a stream: which outputs go back to which inputs, and where time runs."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from pydnn.core.errors import InvalidArguments
-from pydnn.core.values import unknown
+from pydnn.core.values import integer, unknown
 from pydnn.frontends.onnx.model import Interface, Port
 from pydnn.onnx.feeds import described
 
@@ -30,6 +30,33 @@ def pairs_of(
     if len(set(feedback.values())) < len(feedback):
         raise InvalidArguments(f"feedback: two outputs go to one input in {dict(feedback)}")
     return dict(feedback)
+
+
+def checked_axes(along: object, ports: Sequence[Port], fed: Collection[str]) -> dict[str, int]:
+    """Counted from the front, and in the order of the ports."""
+    known = {port.name: port for port in ports}
+    if not isinstance(along, Mapping) or not along:
+        raise InvalidArguments(f"along: expected a dict from inputs to axes, got {along!r:.60}")
+    for name in along.keys() - known.keys():
+        raise unknown("along", name, known)
+    axes = {}
+    for name, dtype, shape, _ in (port for port in ports if port.name in along):
+        if name in fed or dtype is None:
+            raise InvalidArguments(
+                f"along: {name!r} is {'fed back' if name in fed else 'no tensor'}"
+            )
+        axis = integer(f"along: {name}", along[name], least=-len(shape or ()))
+        if shape is not None and axis >= len(shape):
+            raise InvalidArguments(f"along: {name}: there is no axis {axis} among {len(shape)}")
+        axes[name] = axis + len(shape or ()) * (axis < 0)
+    return axes
+
+
+def opened_along(port: Port, axes: Mapping[str, int]) -> Port:
+    """A chunk may have any length, whatever the file declares."""
+    if not port.shape or (axis := axes.get(port.name)) is None:
+        return port
+    return port._replace(shape=(*port.shape[:axis], None, *port.shape[axis + 1 :]))
 
 
 def _guessed(interface: Interface) -> dict[str, str]:

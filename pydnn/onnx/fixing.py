@@ -14,12 +14,15 @@ from pydnn.core.sizes import Dim, substitute, symbol
 from pydnn.core.values import integer, sequence, unknown
 from pydnn.frontends.onnx.entry import Reading
 from pydnn.frontends.onnx.model import Interrupted, Port
+from pydnn.graph.streaming import TIME
 from pydnn.onnx import feeds
+from pydnn.onnx.feedback import opened_along
 from pydnn.onnx.opening import OpenModel
 from pydnn.onnx.parts import InputKind
 
 _MOST_COMBINATIONS = 1 << 21
 _LARGEST_SIZE = 1 << 30
+_SOME_FRAMES = 1920
 
 
 class FixedModel:
@@ -31,12 +34,17 @@ class FixedModel:
         shapes: object,
         sizes: object,
         values: object,
-        fed: Sequence[object] = (),
+        fed: Sequence[object],
+        axes: Mapping[str, int],
     ) -> None:
-        """`fed` names inputs that take an output, which may also be initializers."""
+        """`fed` names inputs that take an output, which may also be initializers. `axes` are those
+        of time, if it is to be streamed along them."""
         interface = opened.interface
+        interface = interface._replace(inputs=(*(opened_along(x, axes) for x in interface.inputs),))
         known = {port.name: port for port in (*interface.inputs, *interface.overridable)}
         given, fixed = by_name("shapes", shapes, known), by_name("values", values, known)
+        for name in axes.keys() & fixed:
+            raise InvalidArguments(f"values: {name!r} runs along time")
         self.sizes = _free_sizes(sizes)
         used = [
             x for x in known.values() if x in interface.inputs or x.name in (*fed, *given, *fixed)
@@ -49,6 +57,8 @@ class FixedModel:
             name: fixed_value(known[name], x, given.get(name)) for name, x in fixed.items()
         }
         self.ports = [port for port in used if port.name not in fixed]
+        self._axes, self.chunk = axes, _chunk(given, axes)
+        """Its length, if that is given."""
         self.shapes = self._shapes(given)
         self.subgraph = opened.part(used)
         self._kinds = tuple(
@@ -64,6 +74,16 @@ class FixedModel:
         with _in_one_graph():
             return self.subgraph.reading(self._kinds, dims)
 
+    def reading_along(self) -> Reading:
+        """The graph over whole sequences. Call it under `guarding`."""
+        dims = [
+            TIME if axis == self._axes.get(port.name) else size
+            for port in self.ports
+            for axis, size in enumerate(self.shapes[port.name])
+        ]
+        with _in_one_graph():
+            return self.subgraph.reading(self._kinds, dims)
+
     def _shapes(self, given: Mapping[str, Any]) -> dict[str, tuple[Dim, ...]]:
         """A size that the file names has the same value in all inputs."""
         symbols = {size.name: symbol(size.symbol) for size in self.sizes}
@@ -74,6 +94,8 @@ class FixedModel:
             named |= {name: size for name, size in pairs if isinstance(name, str)}
         for port in (port for port in self.ports if port.name not in shapes):
             own = [n if isinstance(n, int) else named.get(n) for n in port.shape or ()]
+            if own and port.name in self._axes:
+                own[self._axes[port.name]] = _SOME_FRAMES
             if port.shape is None or None in own:
                 example = "x".join(str(1 if n is None else n) for n in own) or "1x512"
                 raise InvalidArguments(
@@ -120,6 +142,19 @@ def fixed_value(port: Port, given: object, shape: Any) -> Array:
         value = np.resize(value, shape)
     feeds.check([port], [value])
     return value
+
+
+def _chunk(shapes: Mapping[str, Any], axes: Mapping[str, int]) -> int | None:
+    lengths = set[int]()
+    for name in axes.keys() & shapes:
+        if len(shape := sequence(f"shapes: {name}", shapes[name])) <= axes[name]:
+            raise InvalidArguments(
+                f"shapes: {name}: there is no axis {axes[name]} in {list(shape)}"
+            )
+        lengths.add(integer(f"shapes: {name}: the length of a chunk", shape[axes[name]], least=1))
+    if len(lengths) > 1:
+        raise InvalidArguments(f"shapes: expected one length along time, got {sorted(lengths)}")
+    return lengths.pop() if lengths else None
 
 
 def _free_sizes(sizes: object) -> tuple[FreeSize, ...]:

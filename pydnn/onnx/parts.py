@@ -7,6 +7,7 @@ each.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,13 +63,14 @@ class Origin(NamedTuple):
     """What the file says of the axis."""
 
 
-class Subgraph(NamedTuple):
+@dataclass(frozen=True)
+class Subgraph:
     name: Hashable
     """It is the same in any process, and tells the parts of one model apart."""
     inputs: tuple[str, ...]
     body: Callable[[], Body]
     """Calling it may parse the model."""
-    ports: Mapping[str, Port] = {}
+    ports: Mapping[str, Port] = field(default_factory=dict)
     has_sizes_from_data: bool = False
     """Whether data decides sizes somewhere in the model, which users then cannot warm up."""
 

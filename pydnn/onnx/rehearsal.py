@@ -46,7 +46,7 @@ class Rehearsal:
 
         def trial(integer: int) -> check.Trial:
             outputs = self._outputs(self._fpmath, sizes, self._drawn(integer))
-            return check.Trial((*sizes.values(),), integer, outputs, tolerance)
+            return check.Trial((*sizes.values(),), integer, outputs[self._bundle.lag :], tolerance)
 
         try:
             return trial(1)  # It serves as a length, a divisor, and nearly any index.
@@ -98,7 +98,7 @@ class Rehearsal:
         program = Plan(image).at(())
         assert program
         states = [
-            (first_states or {}).get(x.name, np.asarray(first[tuple(map(slice, shape))]))
+            (first_states or {}).get(x.name, np.array(first[tuple(map(slice, shape))]))
             for x, first in zip(bundle.states, bundle.initial, strict=True)
             for shape in [bundle.shape_at(x, sizes.values())]
         ]

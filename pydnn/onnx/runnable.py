@@ -25,7 +25,7 @@ class Runnable:
     """If it `is_strict`, inputs must have the types and shapes that the file declares."""
 
     def __init__(self, opened: OpenModel, tools: Tools, is_strict: bool) -> None:
-        self.opened, self.interface = opened, opened.interface
+        self.opened, self.interface, self.tools = opened, opened.interface, tools
         model = opened.interface
         self.ports = {port.name: port for port in (*model.inputs, *model.overridable)}
         self._names = tuple(port.name for port in model.inputs)

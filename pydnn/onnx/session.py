@@ -17,13 +17,15 @@ from pydnn.frontends.onnx.source import Source
 from pydnn.onnx import feeds
 from pydnn.onnx.binding import IOBinding
 from pydnn.onnx.engines import fastest_engines, parsed_for_engines
+from pydnn.onnx.feedback import checked_axes, pairs_of
 from pydnn.onnx.lacking import Partial
 from pydnn.onnx.opening import OpenModel
 from pydnn.onnx.options import PROVIDER, ModelMetadata, NodeArg, SessionOptions
 from pydnn.onnx.profile import Profile
 from pydnn.onnx.runnable import Runnable
 from pydnn.onnx.staging import Tools
-from pydnn.onnx.stream import Stream
+from pydnn.onnx.streams.kinds import FedBack, StreamKind
+from pydnn.onnx.streams.stream import Stream, run_streams
 from pydnn.onnx.values import OrtValue
 
 if TYPE_CHECKING:
@@ -69,6 +71,7 @@ class InferenceSession(Partial):
         opened = OpenModel(path_or_bytes, parse)
         self._model_path = opened.path and str(opened.path)  # Wrappers read ONNX Runtime's.
         self._runnable = Runnable(opened, Tools(engines, opened.store), is_strict=True)
+        self._kinds: dict[object, StreamKind] = {}
 
     def run(
         self,
@@ -101,12 +104,40 @@ class InferenceSession(Partial):
         iobinding._run(self._runnable)
 
     def stream(
-        self, feedback: Mapping[str, str] | str, initial: Mapping[str, Any] | None = None
+        self,
+        feedback: Mapping[str, str] | str | None = None,
+        initial: Mapping[str, Any] | None = None,
+        *,
+        along: Mapping[str, int] | None = None,
     ) -> Stream:
         """A stream that feeds outputs back as inputs: `feedback` maps the former to the latter,
         or is "auto". An input of a fixed shape starts as zeros, unless `initial` has a value for
-        it."""
-        return Stream(self._runnable, feedback, {} if initial is None else initial)
+        it. `along` streams a model over whole sequences: it has the axis of time of each input
+        that has one."""
+        model = self._runnable
+        pairs = pairs_of(
+            {} if feedback is None else feedback, model.interface, model.opened.inferred
+        )
+        axes = {} if along is None else checked_axes(along, model.interface.inputs, pairs.values())
+        if (kind := self._kinds.get(key := (frozenset(pairs.items()), *axes.items()))) is None:
+            if axes:
+                from pydnn.onnx.streams.along import Along  # It needs the graph's passes.
+            kind = self._kinds.setdefault(
+                key, Along(model, pairs, axes) if axes else FedBack(model, pairs)
+            )
+        return Stream(kind, {} if initial is None else initial)
+
+    def run_streams(
+        self,
+        streams: Sequence[Stream],
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        out: Sequence[Array] | None = None,
+    ) -> list[Array]:
+        """`run` for each of these streams, on all threads. Every feed and every output has one more
+        axis in front, with a row for each."""
+        return run_streams(self._runnable, streams, output_names, input_feed, out)
 
     def export(
         self,
@@ -116,6 +147,7 @@ class InferenceSession(Partial):
         target: str = "native",
         feedback: Mapping[str, str] | str | None = None,
         initial: Mapping[str, Any] | None = None,
+        along: Mapping[str, int] | None = None,
         shapes: Mapping[str, Sequence[int | str]] | None = None,
         sizes: Mapping[str, range] | None = None,
         values: Mapping[str, Any] | None = None,
@@ -123,24 +155,16 @@ class InferenceSession(Partial):
     ) -> "ExportReport":
         """Write the model as an object file with a C header, or for "wasm" as a WebAssembly module.
 
-        `feedback` and `initial` are those of `stream`. `shapes` gives what the file leaves open,
-        where a name stands for one of the free `sizes`. `values` fixes inputs. Print the result:
-        it tells what `fpmath` costs, on `inputs`, which are arrays by name or an .npz file.
+        `feedback`, `initial` and `along` are those of `stream`. `shapes` gives what the file leaves
+        open, where a name stands for one of the free `sizes`. `values` fixes inputs. Print the
+        result: it tells what `fpmath` costs, on `inputs`, which are arrays by name or an .npz file.
         """
         from pydnn.onnx.exporting import export  # It needs the whole compiler.
 
-        options = {"feedback": feedback, "initial": initial, "shapes": shapes, "sizes": sizes}
+        options = {"feedback": feedback, "initial": initial, "along": along, "inputs": inputs}
+        fixed = {"shapes": shapes, "sizes": sizes, "values": values}
         opened, fpmath = self._runnable.opened, self._fpmath
-        return export(
-            opened,
-            fpmath,
-            folder,
-            name=name,
-            target=target,
-            values=values,
-            inputs=inputs,
-            **options,
-        )
+        return export(opened, fpmath, folder, name=name, target=target, **options, **fixed)
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """The fused steps that `run` takes for these inputs, with their times. Print it."""

@@ -73,8 +73,8 @@ class Staged:
         self._compiled: dict[object, Compiled] = {}
         self._arrays: dict[str, Any] = {}
         whole = Compiled(part, tools.engines, tools.store, check)
-        self.recall = whole.recall
-        """A shorter way, for inputs like some that one native program has served."""
+        self.recall, self.native = whole.recall, whole.native
+        """Shorter ways, for inputs like some that one native program has served."""
         self._state: tuple[Compiled | None, _Division, Sequence[_Segment]] = whole, _Division(), ()
         if segments := tools.store.read(part.name, "segments"):
             self._state = None, _Division(), [self._segment(*each) for each in segments]

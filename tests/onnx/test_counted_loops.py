@@ -58,6 +58,14 @@ def test_a_keras_loop_is_a_scan_at_all_sizes(start, stride):
     assert [control_steps(session, feeds) for feeds in calls[:4]] == [["scan"]] * 4
 
 
+def test_a_keras_loop_streams():
+    causal, feeds = pytest.importorskip("tests.support.causal_models"), keras_feeds(12, 2)
+    del (model := keras_loop()).graph.output[1]
+    stream = support.InferenceSession(model).stream(along=(along := {"x": 0, "mask": 0}))
+    got = causal.joined(stream, feeds, along, [1, 2, 7, 12], [0])
+    support.assert_same(got, support.oracle(model).run(None, feeds))
+
+
 def test_lengths_share_a_plan(plans):
     session = support.assert_agrees(keras_loop(), keras_feeds(20, 1), keras_feeds(90, 1))
     planned = len(plans)

@@ -134,7 +134,8 @@ def run_check_program(report, target, emulator=()):
 
 def run_export(report, target, calls, like, sizes=None, emulator=()):
     """One stream takes the calls, each with its free `sizes`. The outputs of each call come in
-    the types and shapes of `like`, which an export of another count fails to fill."""
+    the types and shapes of `like`, which an export of another count fails to fill. A call that is
+    None is a flush."""
     if target == "wasm":
         lines = _run_in_node(report, calls)
     else:
@@ -179,9 +180,14 @@ int main(void) {
 def _driver(header, calls, sizes):
     name, text = header.stem, header.read_text()
     inputs = re.findall(r"const (\w+) \*(in_\w+)", text)
-    outputs = re.findall(r"(\w+) \*(out_\w+)", text)
+    outputs = [*dict.fromkeys(re.findall(r"(\w+) \*(out_\w+)", text))]
     lines = [f"static {type} {word}[{name}_{word}_CAPACITY];" for type, word in outputs]
     for feeds, own in zip(calls, sizes, strict=True):
+        if feeds is None:
+            arguments = ", ".join(word for _, word in outputs)
+            lines.append(f"if ({name}_flush(&state, &scratch, {arguments})) return 1;")
+            lines += (f"show({x}, {name}_{x}_FLUSH_COUNT * sizeof({type}));" for type, x in outputs)
+            continue
         lines.append("{")
         for (type, word), x in zip(inputs, feeds.values(), strict=True):
             values = ", ".join(map(str, (x.ravel() + 0).tolist() or [0]))
@@ -208,14 +214,14 @@ def node(report, body, *options):
 
 
 def _run_in_node(report, calls):
-    data = [[(name, x.dtype.name, x.tobytes().hex()) for name, x in c.items()] for c in calls]
+    data = [c and [(name, x.dtype.name, x.tobytes().hex()) for name, x in c.items()] for c in calls]
     body = """
         const types = { float32: Float32Array, int64: BigInt64Array };
         const bytes = (hex) => Uint8Array.from(Buffer.from(hex, "hex")).buffer;
         const model = await load(), stream = model.stream();
         for (const call of calls) {
-          const inputs = call.map(([name, type, hex]) => [name, new types[type](bytes(hex))]);
-          const outputs = stream.run(Object.fromEntries(inputs));
+          const inputs = call?.map(([name, type, hex]) => [name, new types[type](bytes(hex))]);
+          const outputs = call ? stream.run(Object.fromEntries(inputs)) : stream.flush();
           for (const { name } of model.outputs) {
             const hex = Buffer.from(outputs[name].buffer).toString("hex");
             fs.appendFileSync(wasm + ".txt", hex + "end\\n");

@@ -51,6 +51,17 @@ class Variant(NamedTuple):
     """The most bytes that it needs."""
 
 
+class Flush(NamedTuple):
+    """The call that ends a stream. Its image takes the outputs and then the states."""
+
+    outputs: tuple[Argument, ...]
+    variant: Variant
+    delays: tuple[int, ...]
+    """The frames of zeros that each output of the usual call begins with."""
+    lag: int
+    """The calls that those take."""
+
+
 class Bundle(NamedTuple):
     name: str
     """An identifier."""
@@ -62,23 +73,40 @@ class Bundle(NamedTuple):
     initial: tuple[Array, ...]
     variants: tuple[Variant, ...]
     """The first that allows the sizes is taken."""
+    flush: Flush | None = None
+
+    @property
+    def lag(self) -> int:
+        return self.flush.lag if self.flush else 0
+
+    @property
+    def all_variants(self) -> tuple[Variant, ...]:
+        return (*self.variants, self.flush.variant) if self.flush else self.variants
+
+    @property
+    def capacities(self) -> list[int]:
+        """The elements that hold each input and output, in any call."""
+        counts = [math.prod(x.most) for x in (*self.inputs, *self.outputs)]
+        for index, y in enumerate(self.flush.outputs if self.flush else (), len(self.inputs)):
+            counts[index] = max(counts[index], math.prod(y.most))
+        return counts
 
     @property
     def errors(self) -> list[str]:
         """By status, from 1."""
-        failures = (text for variant in self.variants for text in variant.image.failures)
+        failures = (text for variant in self.all_variants for text in variant.image.failures)
         return [*dict.fromkeys([OUT_OF_RANGE, *failures])]
 
     @property
     def constants(self) -> list[Constant]:
         """Variants share those that are equal."""
-        entries = (entry for variant in self.variants for entry in variant.image.table)
+        entries = (entry for variant in self.all_variants for entry in variant.image.table)
         return [*dict.fromkeys(entry for entry in entries if isinstance(entry, Constant))]
 
     @property
     def working_bytes(self) -> int:
         """Of the constants and of the largest image's scratch."""
-        scratch = max(variant.scratch for variant in self.variants)
+        scratch = max(variant.scratch for variant in self.all_variants)
         return scratch + sum(constant.data.nbytes for constant in self.constants)
 
     @property

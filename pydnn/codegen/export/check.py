@@ -19,7 +19,7 @@ _MOST_SAMPLES = 200  # of each output
 
 
 class Trial(NamedTuple):
-    """What the model gives for `frames`, from its first state on."""
+    """What the model gives for `frames`, from its first state on, once its delay is over."""
 
     sizes: tuple[int, ...]
     integer: int
@@ -31,7 +31,7 @@ class Trial(NamedTuple):
 def frames(bundle: Bundle, sizes: Sequence[int], integer: int) -> Iterator[list[Array]]:
     """Floats lie between 0 and 1/2, where logarithms and roots are defined."""
     drawn = 0
-    for _ in range(FRAMES):
+    for _ in range(bundle.lag + FRAMES):
         arrays = []
         for x in bundle.inputs:
             shape = bundle.shape_at(x, sizes)
@@ -73,6 +73,7 @@ def check_program(bundle: Bundle, trial: Trial) -> str:
         "check.c",
         name=bundle.name,
         frames=FRAMES,
+        lag=bundle.lag,
         tolerance=trial.tolerance,
         arrays="\n".join(arrays),
         fills="\n".join(fills),

@@ -86,7 +86,7 @@ def export(
     contents: dict[str, bytes | str]
     if target.is_wasm:
         contents = {
-            f"{name}.wasm": (code := javascript.linked_module(name, code)),
+            f"{name}.wasm": (code := javascript.linked_module(bundle, code)),
             f"{name}.mjs": javascript.script(bundle, module.scratch_size),
             f"{name}.d.ts": javascript.declarations(bundle),
         }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pydnn.codegen.export.bundle import Argument, Bundle, identifiers
+from pydnn.codegen.export.bundle import Argument, Bundle, Flush, identifiers
 from pydnn.codegen.export.text import expression, filled, literal
 from pydnn.core.arithmetic import ceil_div
 from pydnn.core.sizes import Size
@@ -43,9 +43,9 @@ def header(bundle: Bundle, scratch_size: int) -> str:
         for word, x in named("state", bundle.states)
     ]
     macros = [*_size_macros(bundle, sizes)]
-    macros += (
-        line for word, x in (*inputs, *outputs) for line in _tensor_macros(bundle, word, x, sizes)
-    )
+    for (word, x), capacity in zip((*inputs, *outputs), bundle.capacities, strict=True):
+        macros += _tensor_macros(bundle, word, x, sizes)
+        macros.append(f"#define {bundle.name}_{word}_CAPACITY {max(capacity, 1)}")
     return filled(
         "model.h",
         name=bundle.name,
@@ -54,6 +54,19 @@ def header(bundle: Bundle, scratch_size: int) -> str:
         members="\n".join(members) or "    char unused;",
         scratch_words=ceil_div(scratch_size, 8),
         parameters="".join(f",\n    {parameter}" for parameter in parameters),
+        flush=_flush(bundle, bundle.flush) if bundle.flush else "",
+    )
+
+
+def _flush(bundle: Bundle, flush: Flush) -> str:
+    macros, parameters = list[str](), list[str]()
+    for (word, y), delay in zip(named("out", flush.outputs), flush.delays, strict=True):
+        prefix = f"#define {bundle.name}_{word}"
+        macros += f"{prefix}_DELAY {delay}", f"{prefix}_FLUSH_COUNT {y.count}"
+        macros.append(f"{prefix}_FLUSH_SHAPE {{{', '.join(map(str, y.most))}}}")
+        parameters.append(f",\n    {c_type(y.dtype)} *{word}")
+    return filled(
+        "flush.h", name=bundle.name, macros="\n".join(macros), parameters="".join(parameters)
     )
 
 
@@ -74,4 +87,3 @@ def _tensor_macros(bundle: Bundle, word: str, x: Argument, sizes: dict[str, str]
     yield f"#define {prefix}_RANK {len(x.shape)}"
     yield f"#define {prefix}_SHAPE{head} {{{shape}}}"
     yield f"#define {prefix}_COUNT{head} ({expression(x.count, symbols, f'{bundle.name}_')})"
-    yield f"#define {prefix}_CAPACITY {max(math.prod(x.most), 1)}"

@@ -18,6 +18,9 @@ from pydnn.core.errors import Error, Unimplemented
 from pydnn.core.sizes import Dim, Size
 
 _STACK_BYTES = 64 << 10
+_FLUSH = """
+    /** End the stream: give its last frames, and begin anew. */
+    flush(): Outputs;"""
 
 
 def wasm_linker() -> list[str]:
@@ -30,8 +33,8 @@ def wasm_linker() -> list[str]:
     )
 
 
-def linked_module(name: str, code: bytes) -> bytes:
-    exports = [f"--export={symbol}" for symbol in (*entry_points(name), "__heap_base")]
+def linked_module(bundle: Bundle, code: bytes) -> bytes:
+    exports = [f"--export={symbol}" for symbol in (*entry_points(bundle), "__heap_base")]
     options = [
         "--no-entry",
         "--strip-all",
@@ -60,7 +63,7 @@ def script(bundle: Bundle, scratch_size: int) -> str:
         return "".join(
             f"\n  tensor({literal(x.name)}, {literal(x.dtype.name)}, {_array_type(x.dtype)}, "
             f"{literal([*map(spelled, x.shape)])}, "
-            f"{x.most_bytes // x.dtype.itemsize}, (sizes) => {expression(x.count, symbols, '')}),"
+            f"(sizes) => {expression(x.count, symbols, '')}),"
             for x in group
         )
 
@@ -79,6 +82,9 @@ def script(bundle: Bundle, scratch_size: int) -> str:
         states=tensors([x._replace(shape=x.most) for x in bundle.states]),
         state_offsets=literal(bundle.state_offsets),
         scratch_size=scratch_size,
+        capacities=literal(bundle.capacities),
+        flushed=f"[{tensors(bundle.flush.outputs)}\n]" if bundle.flush else "null",
+        delays=literal(bundle.flush.delays if bundle.flush else [0] * len(bundle.outputs)),
         errors=literal(bundle.errors),
         arguments="".join(f", {argument}" for argument in arguments),
     )
@@ -94,6 +100,7 @@ def declarations(bundle: Bundle) -> str:
         inputs=fields(bundle.inputs),
         outputs=fields(bundle.outputs),
         states=fields(bundle.states),
+        flush=_FLUSH if bundle.flush else "",
     )
 
 

@@ -1,8 +1,8 @@
-"""A bundle as one LLVM module: its weights, its kernels, and NAME_run, NAME_reset and NAME_error.
+"""A bundle as one LLVM module: its weights, its kernels, and NAME_run with its kin.
 
 The scratch holds, from its first whole cache line on: the next states, dense copies of the
 states whose shapes are free, the image's own scratch, and the kernels' temporaries. A call writes
-the state only once nothing can fail any more.
+the state only once nothing can fail any more, but for the part of a ring that holds nothing yet.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from pydnn.codegen.dsl import (
     Variable,
     address_of_symbol,
     as_value,
+    call,
     cases,
     constant,
     exits,
@@ -59,18 +60,24 @@ class TracedModule(NamedTuple):
     scratch_size: int
 
 
-def entry_points(name: str) -> list[str]:
-    return [f"{name}_{word}" for word in ("run", "reset", "error")]
+def entry_points(bundle: Bundle) -> list[str]:
+    return [f"{bundle.name}_{word}" for word in (*_calls(bundle), "reset", "error")]
+
+
+def _calls(bundle: Bundle) -> list[str]:
+    return ["run", "flush"] if bundle.flush else ["run"]
 
 
 def traced(bundle: Bundle, platform: Platform) -> TracedModule:
     isa = platform.machine.isa
-    with ir.tracing(Isa(isa.geometry, platform.target), *entry_points(bundle.name)) as module:
+    with ir.tracing(Isa(isa.geometry, platform.target), *entry_points(bundle)) as module:
         writer = _ModuleWriter(bundle, isa.lanes)
-        bodies = [writer.define_body("fast", isa)]
+        bodies = [writer.define_bodies("fast", isa)]
         if platform.fallback:
-            bodies.append(writer.define_body("plain", Isa(isa.geometry, platform.fallback)))
-        writer.define_run(bodies)
+            ir.define(f"@{bundle.name}_processor = internal global i64 0, align 8")
+            bodies.append(writer.define_bodies("plain", Isa(isa.geometry, platform.fallback)))
+        for word in _calls(bundle):
+            writer.define_call(word, bodies)
         writer.define_reset()
         writer.define_error()
     return TracedModule(str(module), writer.weights_size, writer.scratch_size)
@@ -82,12 +89,16 @@ class _ModuleWriter:
         self._offsets, self.weights_size = self._define_weights()
         rooms = [round_up(state.most_bytes, CACHE_LINE) for state in bundle.states]
         rooms += [room * (x.shape != x.most) for room, x in zip(rooms, bundle.states, strict=True)]
+        self._in_place = {n - len(bundle.outputs) for n in bundle.variants[0].image.in_place}
+        rooms = [0 if index in self._in_place else room for index, room in enumerate(rooms)]
         *self._copies_at, self._scratch_at = accumulate(rooms, initial=0)
         self._frame_at = self._scratch_at + round_up(
-            max(x.scratch for x in bundle.variants), CACHE_LINE
+            max(x.scratch for x in bundle.all_variants), CACHE_LINE
         )
         self.scratch_size = 0
-        self._keeps_denormals = any(variant.image.keeps_denormals for variant in bundle.variants)
+        self._keeps_denormals = any(
+            variant.image.keeps_denormals for variant in bundle.all_variants
+        )
 
     def _define_weights(self) -> tuple[dict[Constant, int], int]:
         """A kernel may read a whole vector where a constant ends, so one follows the last."""
@@ -106,30 +117,44 @@ class _ModuleWriter:
     def _data(self, word: str) -> Pointer:
         return Pointer.at(address_of_symbol(f"{self._name}_{word}"), U8)
 
-    def _parameters(self) -> list[RegisterType]:
+    def _parameters(self, word: str) -> list[RegisterType]:
         """Each address is an integer of its width, which every target passes as it does a
         pointer."""
         bundle, address = self._bundle, word_type(is_signed=False)
-        tensors = len(bundle.inputs) + len(bundle.outputs)
+        tensors = len(bundle.inputs) * (word == "run") + len(bundle.outputs)
         return [address, address, *[I32] * len(bundle.sizes), *[address] * tensors]
 
-    def define_body(self, word: str, isa: Isa) -> str:
-        """A function with the parameters of NAME_run, for sizes that are in range."""
-        bundle, name = self._bundle, f"{self._name}_{word}"
+    def define_bodies(self, kind: str, isa: Isa) -> str:
+        """Functions with the parameters of NAME_run and NAME_flush, for sizes that are in range.
+        It gives the beginning of their names."""
+        bundle, name = self._bundle, f"{self._name}_{kind}"
         with ir.compiled_for(isa):
-            clones = Clones(
-                name, isa, (x for each in bundle.variants for x in call_sites(each.image))
-            )
-            with function(
-                name, self._parameters(), returns=I32, attributes="noinline"
-            ) as parameters:
-                state, scratch, *rest = (parameter.to(I64) for parameter in parameters)
-                symbols = {size.symbol: x for size, x in zip(bundle.sizes, rest, strict=False)}
-                tensors = [Pointer.at(address, U8) for address in rest[len(symbols) :]]
-                aligned = Pointer.at(scratch, U8) + (-scratch & (CACHE_LINE - 1))
-                self._emit_call(clones, symbols, Pointer.at(state, U8), aligned, tensors)
+            sites = (site for each in bundle.all_variants for site in call_sites(each.image))
+            clones = Clones(name, isa, sites)
+            for word in _calls(bundle):
+                form = f"{name}_{word}", self._parameters(word)
+                with function(*form, returns=I32, attributes="noinline") as parameters:
+                    state, scratch, *rest = (parameter.to(I64) for parameter in parameters)
+                    symbols = {size.symbol: x for size, x in zip(bundle.sizes, rest, strict=False)}
+                    tensors = [Pointer.at(address, U8) for address in rest[len(symbols) :]]
+                    aligned = Pointer.at(scratch, U8) + (-scratch & (CACHE_LINE - 1))
+                    emit = self._emit_call if word == "run" else self._emit_flush
+                    emit(clones, symbols, Pointer.at(state, U8), aligned, tensors)
         self.scratch_size = max(self.scratch_size, CACHE_LINE + self._frame_at + clones.frame_size)
         return name
+
+    def _emit_flush(
+        self,
+        clones: Clones,
+        symbols: Mapping[str, Value],
+        state: Pointer,
+        scratch: Pointer,
+        tensors: Sequence[Pointer],
+    ) -> None:
+        kept = [state + offset for offset in self._bundle.state_offsets[:-1]]
+        self._emit_variant(
+            self._bundle.all_variants[-1], clones, symbols, scratch, [*tensors, *kept]
+        )
 
     def _emit_call(
         self,
@@ -152,8 +177,9 @@ class _ModuleWriter:
             for variant in bundle.variants:
                 with case(None if variant is bundle.variants[-1] else _allows(variant, symbols)):
                     self._emit_variant(variant, clones, symbols, scratch, arguments)
-        for x, at, copy in zip(bundle.states, kept, copies, strict=False):
-            self._move_state(x, symbols, at, copy, is_stored=True)
+        for index, (x, at, copy) in enumerate(zip(bundle.states, kept, copies, strict=False)):
+            if index not in self._in_place:
+                self._move_state(x, symbols, at, copy, is_stored=True)
 
     def _emit_variant(
         self,
@@ -216,8 +242,8 @@ class _ModuleWriter:
                 select(abs(value) < _SMALLEST_NORMAL, 0, value) if flushes else value, used
             )
 
-    def define_run(self, bodies: Sequence[str]) -> None:
-        with function(f"{self._name}_run", self._parameters(), returns=I32) as parameters:
+    def define_call(self, word: str, bodies: Sequence[str]) -> None:
+        with function(f"{self._name}_{word}", self._parameters(word), returns=I32) as parameters:
             for size, value in zip(self._bundle.sizes, parameters[2:], strict=False):
                 first, last, step = size.values[0], size.values[-1], size.values.step
                 with when((value < first) | (value > last) | ((value - first) % step > 0)):
@@ -225,17 +251,19 @@ class _ModuleWriter:
             status = Variable(constant(0, I32))
             with kernel_float_mode(constant(self._keeps_denormals, BOOL)), cases() as case:
                 for body in bodies:
-                    with case(None if body is bodies[-1] else self._is_fast_processor()):
-                        status.value = result_of(body, I32, *parameters)
+                    with case(None if body is bodies[-1] else self._is_fast_processor(word)):
+                        status.value = result_of(f"{body}_{word}", I32, *parameters)
+            if word == "flush":
+                with when(status.value.equals(0)):
+                    call(f"{self._name}_reset", parameters[0])
             leave(status.value)
 
-    def _is_fast_processor(self) -> Value:
+    def _is_fast_processor(self, caller: str) -> Value:
         """Asking takes microseconds in a virtual machine, so the answer is kept: 1, or 2 for
         yes."""
-        ir.define(f"@{self._name}_processor = internal global i64 0, align 8")
         word = self._data("processor").view(I64)
         with when(word.acquire().equals(0)):
-            word.release(select(has_avx2(self._name), 2, 1))
+            word.release(select(has_avx2(f"{self._name}_{caller}"), 2, 1))
         return word.acquire().equals(2)
 
     def define_reset(self) -> None:

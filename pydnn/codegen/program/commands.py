@@ -127,6 +127,10 @@ def has_parallel(command: Command) -> bool:
     return isinstance(command, Parallel) or any(map(has_parallel, children(command)))
 
 
+def may_pause(command: Command) -> bool:
+    return isinstance(command, While | NumpyStep) or any(map(may_pause, children(command)))
+
+
 def children(command: Command) -> Sequence[Command]:
     """The commands that a loop or a branch holds."""
     if isinstance(command, Branch):

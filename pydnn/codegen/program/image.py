@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pydnn.codegen.abi import SCRATCH, VARYING_SCRATCH
 from pydnn.codegen.compile import Binary, Kernel
 from pydnn.codegen.machine import Machine
-from pydnn.codegen.program.commands import Command, NumpyStep
+from pydnn.codegen.program.commands import Command, NumpyStep, may_pause
 from pydnn.codegen.program.constants import Constant
 from pydnn.codegen.program.encoding import Encoder
 from pydnn.codegen.program.planning import Planning, Timing
@@ -41,6 +41,13 @@ class Image:
     keeps_denormals: bool
     failures: tuple[str, ...]
     timings: tuple[Timing, ...]
+    may_stop: bool
+    """Whether it can fail or pause."""
+
+    @property
+    def in_place(self) -> dict[int, int]:
+        """From each output that is written over an input, to that."""
+        return {n: self.inputs.index(y) for n, y in enumerate(self.outputs) if y in self.inputs}
 
 
 def image_of(
@@ -71,4 +78,5 @@ def image_of(
         planning.keeps_denormals,
         tuple(planning.failures),
         tuple(planning.timings),
+        bool(planning.failures) or any(map(may_pause, commands)),
     )

@@ -98,9 +98,9 @@ class Program:
 
     def __init__(self, plan: Plan, words: Array) -> None:
         self.plan, self._words, self._team = plan, words, team()
-        self._end, self.threads, _, _, _, scratch_at, _, self._size, _ = _HEADER(words.data)
-        self.scratch_size = self._size - scratch_at
-        self._fixed = fixed = address_of(words), plan.table_address, self._team.address, 0
+        self._end, self.threads, _, _, _, scratch_at, _, self.memory_size, _ = _HEADER(words.data)
+        self.scratch_size = self.memory_size - scratch_at
+        self.launch_words = fixed = address_of(words), plan.table_address, self._team.address, 0
         self.pack: Callable[..., bytes] = functools.partial(plan.pack, *fixed)
         """From the address of each argument to what `launch` takes, any number of times."""
 
@@ -121,7 +121,7 @@ class Program:
                 launch = _with_word(launch, Launch.TEAM, openmp.team(threads))
             elif threads > self._team.size:
                 self._team.grow(threads)
-        memory = scratch.take(self._size)
+        memory = scratch.take(self.memory_size)
         try:
             if self._team.run(memory.pointer, launch):
                 self._finish(memory, launch)
@@ -131,8 +131,8 @@ class Program:
     def launcher(self, arrays: Sequence[list[int]]) -> Callable[[tuple[Array, ...]], bool]:
         """Like `run`, for a tuple of arrays as `entry.expected` describes them. The function
         tells whether they were such: otherwise it runs nothing."""
-        team, threads, launch_at = self._team, self.threads, round_up(self._size, CACHE_LINE)
-        form = form_of(team.walker, self._fixed, launch_at, arrays).tobytes()
+        team, threads, launch_at = self._team, self.threads, round_up(self.memory_size, CACHE_LINE)
+        form = form_of(team.walker, self.launch_words, launch_at, arrays).tobytes()
         launch_size = (Launch.TENSORS + self.plan.image.arguments) * _WORD
         size, run = launch_at + round_up(launch_size, CACHE_LINE), team.run_on_arrays
 
@@ -151,7 +151,7 @@ class Program:
 
     def _finish(self, memory: scratch.ScratchBlock, launch: bytes) -> None:
         """See to each pause. For a signal, coming back to the interpreter is all it takes."""
-        status = memory.bytes[: self._size - self.scratch_size].view(np.int64)
+        status = memory.bytes[: self.memory_size - self.scratch_size].view(np.int64)
         while status[Status.REASON]:
             if status[Status.REASON] == FAILED:
                 raise KernelFailure(int(status[Status.CODE]), int(status[Status.VALUE]))

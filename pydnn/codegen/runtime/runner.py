@@ -23,19 +23,22 @@ class Runner:
     """Any number of threads may call it at once."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._image = program, program.plan.image
+        self.program, self._image = program, program.plan.image
+        self._in_place = self._image.in_place.items()
         dtypes = (np.dtype(y.dtype.char) for y in self._image.outputs)  # See `expected`.
         self._types = [*zip(program.shapes, dtypes, strict=True)]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        """Fresh outputs. The caller vouches that each input is an ndarray of the type and shape
-        that the image takes. Strides are free."""
-        program, outputs = self._program, [*starmap(np.empty, self._types)]
+        """Fresh outputs, but for those that the image writes in place. The caller vouches that each
+        input is an ndarray of the type and shape that it takes. Strides are free."""
+        program, outputs = self.program, [*starmap(np.empty, self._types)]
         inputs = [x if x.flags.c_contiguous else x.copy() for x in inputs]
         try:
             program.launch(program.pack(*map(address_of, outputs + inputs)))
         except KernelFailure as failure:
             raise InvalidArguments(self._image.failures[failure.code]) from None
+        for output, source in self._in_place:
+            outputs[output] = inputs[source]
         return outputs
 
     def shortcut(
@@ -49,7 +52,7 @@ class Runner:
             expected(x.dtype, x.shape, n in taken, x.tobytes() if n in fixed else b"")
             for n, x in enumerate(like)
         )
-        launch = self._program.launcher(arrays)
+        launch = self.program.launcher(arrays)
 
         def call(values: Sequence[Any]) -> list[Array] | None:
             if allowed_threads() != threads:

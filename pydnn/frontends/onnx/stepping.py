@@ -1,4 +1,5 @@
 """A loop that counts, as a scan. The scan engine then hoists its products and packs its weights.
+Any other loop along sequences becomes a sweep.
 
 A scan works on rows that never mix. Here the rows are each value's first axis that is longer than
 1, or else all of the loop is one row.
@@ -11,8 +12,8 @@ from collections.abc import Mapping, Sequence
 import pydnn.graph as G
 from pydnn.core.sizes import Dim, example
 from pydnn.graph import ROWS, Node
-from pydnn.graph.graph import dependents, in_order
-from pydnn.graph.node import volume
+from pydnn.graph.graph import dependents, in_order, replaced
+from pydnn.graph.node import name_of, volume
 
 _MOST_NODES = 2000
 _MOST_NEW_ELEMENTS = 1 << 24
@@ -39,6 +40,49 @@ def as_scan(
     return None
 
 
+def as_sweep(
+    index: Node, steps: Dim, carried: Mapping[Node, tuple[Node, Node]], collected: Sequence[Node]
+) -> list[Node] | None:
+    """The same for any body. None, if no sequence goes in or out: only memory bounds the steps of a
+    sweep, which Ctrl-C does not stop."""
+    roots = [*(update for _, update in carried.values()), *collected]
+    nodes = in_order(roots)
+    sequences = _sequences(index, steps, nodes, dependents(nodes, [index, *carried]))
+    if not collected and all(x.op != "gather" for x in sequences):
+        return None
+    read = [x for x in in_order(roots, sequences) if x in sequences]
+    frames = {x: G.parameter(f"{name_of(index)}.{n}", *x.type) for n, x in enumerate(read)}
+    roots = replaced(roots, frames)
+    changes = {x: (start, y) for (x, (start, _)), y in zip(carried.items(), roots, strict=False)}
+    given = {frame: sequences[x] for x, frame in frames.items()}
+    lasts, stacks = G.sweep(steps, given, changes, roots[len(carried) :])
+    return [*lasts, *stacks]
+
+
+def _sequences(
+    index: Node, steps: Dim, nodes: Sequence[Node], varying: set[Node]
+) -> dict[Node, Node]:
+    """For what reads no state, its values at all steps."""
+    sequences = {index: G.iota(steps)}
+    for x in (x for x in nodes if x in varying and x.inputs):
+        shape, first = (steps, *x.shape), x.inputs[0]
+        if any(y in varying and y not in sequences for y in x.inputs):
+            continue
+        if example(steps * x.size) > max(_MOST_NEW_ELEMENTS, example(first.size)):
+            continue
+        inputs = [sequences.get(y, y) for y in x.inputs]
+        if x.op == "gather" and first not in varying:
+            gathered, axis = G.gather(first, inputs[1], x.attrs["axis"]), x.attrs["axis"]
+            sequences[x] = G.transpose(
+                gathered, [axis, *range(axis), *range(axis + 1, gathered.ndim)]
+            )
+        elif x.op in ("reshape", "broadcast"):
+            sequences[x] = (G.reshape if x.op == "reshape" else G.broadcast)(inputs[0], shape)
+        elif x.kind == "elementwise":
+            sequences[x] = x.on(*(G.broadcast(y, shape) for y in inputs))
+    return sequences
+
+
 def _require(is_right: object) -> None:
     if not is_right:
         raise _NoScan
@@ -61,11 +105,7 @@ class _StepBuilder:
         nodes = in_order(roots)
         self._varying = dependents(nodes, [index, *carried])
         _require(len(self._varying) <= _MOST_NODES)
-        self._sequences = {index: G.iota(steps)}
-        """For what reads no state, its values at all steps."""
-        for x in nodes:
-            if x in self._varying and x.inputs and (sequence := self._over_time(x)) is not None:
-                self._sequences[x] = sequence
+        self._sequences = _sequences(index, steps, nodes, self._varying)
         self._operands = {role: dict[Node, Node]() for role in ("input", "state", "row", "weight")}
         """By role, the parameter for each operand of the scan."""
         self._lifted = dict[Node, Node]()
@@ -94,22 +134,6 @@ class _StepBuilder:
         times = [()] * len(states) + [(self._steps,)] * (len(values) - len(states))
         triples = zip(results, times, self._roots, strict=True)
         return [G.reshape(result, (*time, *y.shape)) for result, time, y in triples]
-
-    def _over_time(self, x: Node) -> Node | None:
-        if any(y in self._varying and y not in self._sequences for y in x.inputs):
-            return None
-        shape, first = (self._steps, *x.shape), x.inputs[0]
-        inputs = [self._sequences.get(y, y) for y in x.inputs]
-        if example(self._steps * x.size) > max(_MOST_NEW_ELEMENTS, example(first.size)):
-            return None
-        if x.op == "gather" and first not in self._varying:
-            gathered, axis = G.gather(first, inputs[1], x.attrs["axis"]), x.attrs["axis"]
-            return G.transpose(gathered, [axis, *range(axis), *range(axis + 1, gathered.ndim)])
-        if x.op in ("reshape", "broadcast"):
-            return (G.reshape if x.op == "reshape" else G.broadcast)(inputs[0], shape)
-        if x.kind == "elementwise":
-            return x.on(*(G.broadcast(y, shape) for y in inputs))
-        return None
 
     def _row_axes(self, shape: G.Shape) -> int:
         """How many leading axes stand for the rows."""

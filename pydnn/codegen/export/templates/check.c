@@ -14,6 +14,7 @@ clock_t clock(void);
 #endif
 
 #define FRAMES $frames
+#define LAG $lag /* calls before them, while the outputs are delayed */
 #define TOLERANCE $tolerance /* of an output's largest value */
 #define NOT_FINITE 1.7e308
 
@@ -58,12 +59,13 @@ int main(void) {
     clock_t start, now;
     (void)draw, (void)compare; /* Some models need only one of them. */
     ${name}_reset(&state);
-    for (frame = 0; frame < FRAMES; frame++) {
+    for (frame = -LAG; frame < FRAMES; frame++) {
 $fills
         if ((status = run())) {
             puts(${name}_error(status));
             return 1;
         }
+        if (frame < 0) continue;
 $comparisons
     }
     start = clock();

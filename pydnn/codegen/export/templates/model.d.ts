@@ -18,7 +18,7 @@ declare module "*/$name.mjs" {
 
   export interface Stream {
     /** Take one frame. With `outputs` it fills those arrays, and allocates nothing. */
-    run(inputs: Inputs, outputs?: Outputs): Outputs;
+    run(inputs: Inputs, outputs?: Outputs): Outputs;$flush
     reset(): void;
     /** Free its state. */
     close(): void;
@@ -30,6 +30,8 @@ declare module "*/$name.mjs" {
   export interface Model {
     readonly inputs: readonly TensorInfo[];
     readonly outputs: readonly TensorInfo[];
+    /** The frames of zeros that each output begins with. */
+    readonly delay: { readonly [name in keyof Outputs]: number };
     stream(): Stream;
   }
 

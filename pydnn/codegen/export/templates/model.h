@@ -30,7 +30,7 @@ void ${name}_reset(${name}_state *state);
 int ${name}_run(
     ${name}_state *state,
     ${name}_scratch *scratch$parameters);
-
+$flush
 const char *${name}_error(int status);
 
 #ifdef __cplusplus

@@ -2,7 +2,7 @@
 
 const { min, max } = Math;
 const floordiv = (a, b) => (b ? Math.floor(a / b) : 0);
-const tensor = (name, type, Type, shape, capacity, count) => ({ name, type, Type, shape, capacity, count });
+const tensor = (name, type, Type, shape, count) => ({ name, type, Type, shape, count });
 
 const SIZES = $sizes;
 const INPUTS = [$inputs
@@ -12,6 +12,9 @@ const OUTPUTS = [$outputs
 const STATES = [$states
 ];
 const STATE_OFFSETS = $state_offsets; // The last is the size of all.
+const CAPACITIES = $capacities; // of the inputs and outputs
+const FLUSHED = $flushed;
+const DELAYS = $delays;
 const SCRATCH_BYTES = $scratch_size;
 const ERRORS = $errors;
 
@@ -108,7 +111,7 @@ class Instance {
     this.top = exports.__heap_base.value;
     this.freeStates = [];
     this.scratch = this.allocate(SCRATCH_BYTES);
-    this.at = TENSORS.map(({ capacity, Type }) => this.allocate(capacity * Type.BYTES_PER_ELEMENT));
+    this.at = TENSORS.map(({ Type }, i) => this.allocate(CAPACITIES[i] * Type.BYTES_PER_ELEMENT));
     this.sizes = Int32Array.from(SIZES, (size) => size.min);
     this.candidate = this.sizes.slice();
     this.hasSizes = SIZES.length === 0;
@@ -159,6 +162,14 @@ class Instance {
     return outputs;
   }
 
+  flush(state) {
+    if (FLUSHED === null) throw new Error("only an export with --along holds frames back; see reset()");
+    const at = this.at.slice(INPUTS.length), status = this.exports.${name}_flush(state, this.scratch, ...at);
+    if (status) throw new Error(ERRORS[status - 1]);
+    const { buffer } = this.exports.memory;
+    return this.copies(FLUSHED, FLUSHED.map(({ Type, count }, i) => new Type(buffer, at[i], count([]))), 0);
+  }
+
   makeViews() {
     const { buffer } = this.exports.memory;
     return (this.views = TENSORS.map(({ Type, count }, i) => new Type(buffer, this.at[i], count(this.sizes))));
@@ -174,6 +185,7 @@ class Model {
   #instance;
   inputs = INPUTS.map(described);
   outputs = OUTPUTS.map(described);
+  delay = Object.freeze(Object.fromEntries(OUTPUTS.map(({ name }, i) => [name, DELAYS[i]])));
 
   constructor(instance) {
     this.#instance = new Instance(instance);
@@ -196,6 +208,10 @@ class Stream {
 
   run(inputs, outputs) {
     return this.#instance.run(this.#open(), inputs, outputs);
+  }
+
+  flush() {
+    return this.#instance.flush(this.#open());
   }
 
   reset() {
@@ -225,6 +241,6 @@ class Stream {
 
   #views() {
     const { buffer } = this.#instance.exports.memory, start = this.#open();
-    return STATES.map(({ Type, capacity }, i) => new Type(buffer, start + STATE_OFFSETS[i], capacity));
+    return STATES.map(({ Type, count }, i) => new Type(buffer, start + STATE_OFFSETS[i], count([])));
   }
 }

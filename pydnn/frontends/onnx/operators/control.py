@@ -15,9 +15,8 @@ from pydnn.core.sizes import Dim, equal
 from pydnn.frontends.onnx.counting import Carried, counters_of, trip_limits
 from pydnn.frontends.onnx.known import DependsOnData, deciding, dim, truth
 from pydnn.frontends.onnx.model import Body, Operation
-from pydnn.frontends.onnx.operators.indexing import flat
 from pydnn.frontends.onnx.reader import Scope, Stacks, Value, parameter
-from pydnn.frontends.onnx.stepping import as_scan
+from pydnn.frontends.onnx.stepping import as_scan, as_sweep
 from pydnn.frontends.onnx.table import axis_of, expect, moved, operator
 from pydnn.frontends.onnx.tensors import widened
 from pydnn.graph import Node
@@ -125,14 +124,14 @@ class _Iterations:
             raise DependsOnData
         results = None
         if iterations is not None:
-            results = self._as_scan(self.changes(updates), [*map(widened, collected)], iterations)
-        results = results or self._as_loop(
-            count, going, news, collected, 0 if iterations is None else iterations
-        )
+            results = self._along_time(
+                self.changes(updates), [*map(widened, collected)], iterations
+            )
+        results = results or self._as_loop(count, going, news)
         ends = [G.cast(y, x.dtype) for y, x in zip(results, [*updates, *collected], strict=True)]
         return ends[: len(updates)], ends[len(updates) :]
 
-    def _as_scan(self, carried: Carried, collected: list[Node], steps: Dim) -> list[Node] | None:
+    def _along_time(self, carried: Carried, collected: list[Node], steps: Dim) -> list[Node] | None:
         def counters(index: Node) -> dict[Node, Node]:
             pairs = counters_of(carried).items()
             return {x: carried[x][0] + G.cast(index * step, x.dtype) for x, step in pairs}
@@ -141,22 +140,15 @@ class _Iterations:
         states = [x for x in carried if x not in lasts]
         roots = replaced([*(carried[x][1] for x in states), *collected], counters(self.index))
         changes = {x: (carried[x][0], y) for x, y in zip(states, roots, strict=False)}
-        if not (results := as_scan(self.index, steps, changes, roots[len(states) :])):
+        body = self.index, steps, changes, roots[len(states) :]
+        if not (results := as_scan(*body) or as_sweep(*body)):
             return None
         lasts |= zip(states, results, strict=False)
         return [*(lasts[x] for x in carried), *results[len(states) :]]
 
     def _as_loop(
-        self,
-        count: Node | None,
-        going: tuple[Node, Node],
-        news: list[Node],
-        collected: Sequence[Node],
-        iterations: Dim,
+        self, count: Node | None, going: tuple[Node, Node], news: list[Node]
     ) -> list[Node]:
-        for y in map(widened, collected):
-            stack = self.carry(G.full((iterations, *y.shape), 0, y.dtype))
-            news.append(G.scatter(stack, flat(self.index), G.reshape(y, (1, *y.shape))))
         first, again = going
         if count is not None:
             first, again = first & (count > 0), again & (news[0] < count)

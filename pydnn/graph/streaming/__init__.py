@@ -1,0 +1,18 @@
+"""From a graph over whole sequences to one that takes them a piece at a time, with states.
+
+lengths     sizes as functions of the whole length
+signals     values that run along time, and the states that hold their past
+rules       what each operator makes of signals
+derivation  the pass
+
+A *pulse* is the fewest frames of input after which every signal has advanced by whole frames. A
+call takes some pulses, and all its states have fixed shapes and begin as zeros. So a signal that
+looks ahead lags behind by a constant *delay*, and its first frames are filler.
+"""
+
+from pydnn.graph.streaming.derivation import Streamed, Streamer, Track
+from pydnn.graph.streaming.lengths import TIME
+from pydnn.graph.streaming.rules import NotCausal
+from pydnn.graph.streaming.signals import END, POSITION
+
+__all__ = ["END", "POSITION", "TIME", "NotCausal", "Streamed", "Streamer", "Track"]
