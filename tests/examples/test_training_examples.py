@@ -1,6 +1,7 @@
 """The examples that train through pydnn.torch."""
 
 import os
+import re
 import runpy
 import shutil
 import socket
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.frameworks
@@ -75,6 +77,20 @@ def test_a_cell_of_one_s_own_gives_the_same_numbers_from_c(tmp_path):
     got = subprocess.check_output([program], input=noisy, text=True)
     assert [*map(float, got.split())] == pytest.approx([*map(float, want.split())], abs=2e-5)
     assert subprocess.run([program], input=b"1 x", capture_output=True).returncode == 1
+
+
+def test_a_causal_denoiser_goes_from_training_to_a_c_program(tmp_path):
+    exports = pytest.importorskip("tests.support.exports")
+    source = (EXAMPLES / "causal_denoiser.py").read_text("utf-8")
+    script = "\n".join(re.findall(r"^    ((?:python|pydnn|cc|\./).*)", source, re.M))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    (tmp_path / "docs").symlink_to(EXAMPLES.parent)
+    words = (
+        exports.sh("bash", "-ec", script, cwd=tmp_path, env=environment).replace(",", "").split()
+    )
+    assert float(words[2]) < float(words[6]) / 4
+    got, want = (np.fromfile(tmp_path / name, "f") for name in ("clean.raw", "build/clean.raw"))
+    assert got.shape == (16_000,) and np.allclose(got, want, atol=1e-5)
 
 
 def test_each_step_of_the_benchmark_compiles():
