@@ -99,7 +99,7 @@ def test_a_refusal_writes_nothing(path, tmp_path, options, message):
     [
         "(float[4] x, float[1] n) => (float[?] y) "
         "{ k = Cast <to = 7> (n) [culprit] y = Tile (x, k) }",
-        "(double[4] x) => (double[4] y) { [culprit] y = Tanh (x) }",
+        "(double[4] x) => (double[4] y) { [culprit] y = Mod <fmod = 1> (x, x) }",
     ],
 )
 def test_what_would_need_python_is_refused_by_its_name(text, tmp_path):

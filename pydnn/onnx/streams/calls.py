@@ -19,7 +19,7 @@ from pydnn.onnx.streams.states import NEXT, NOW, RINGS, Side, StateLayout
 
 _BLOCKS = 1, 4, 16
 _COPIES = 4
-"""How often a block copies its streams' states."""
+"""Of a ring, in a block of several streams."""
 
 Attempt: TypeAlias = Callable[[Any, tuple[Array, ...], list[Array] | None], list[Array] | None]
 """From a feed, a side's arrays, and perhaps room for the outputs: those, or None if it does not
@@ -53,9 +53,24 @@ class QuickCall:
         self.attempt = self._attempt(())
         self.attempt_row = self._attempt((1,))
 
-    def takes(self, rows: Mapping[str, Array], count: int) -> bool:
-        """Whether every row of a feed for many streams has the values that decide."""
-        return all(rows[name].tobytes() == data * count for name, data in self._fixed.items())
+    def takes(self, feed: Mapping[str, Array], count: int = 1) -> bool:
+        """Whether it has the values that decide, in each of so many rows."""
+        return all(feed[name].tobytes() == data * count for name, data in self._fixed.items())
+
+    def takes_rows(self, feed: Any, count: int) -> bool:
+        """Whether it is a feed for so many streams, all dense."""
+        if (
+            type(feed) is not dict
+            or len(feed) != len(self._feeds)
+            or allowed_threads() != self._threads
+        ):
+            return False
+        for name, (shape, dtype) in self._feeds.items():
+            x: Any = feed.get(name)
+            is_alike = type(x) is np.ndarray and x.shape == (count, *shape)
+            if not (is_alike and x.dtype == dtype and x.flags.c_contiguous):
+                return False
+        return not self._fixed or self.takes(feed, count)
 
     def run_many(
         self, sides: Sequence[Side], rows: Mapping[str, Array], outputs: Sequence[Array]
@@ -79,13 +94,14 @@ class QuickCall:
 
     @lazy
     def _blocks(self) -> dict[int, Program]:
-        """Long histories are not worth copying in order to share few weights."""
-        native = self._wiring.native
-        weights = sum(
-            x.data.nbytes for x in native.program.plan.image.table if isinstance(x, Constant)
-        )
-        sizes = (1,) if _COPIES * self.layout.rings_size > weights else _BLOCKS
-        return {size: native.for_block(size) for size in sizes}
+        """A block's values must stay in the cache, unless the weights that it shares weigh more.
+        The rings of one stream are not copied."""
+        native, layout = self._wiring.native, self.layout
+        image = native.program.plan.image
+        weights = sum(x.data.nbytes for x in image.table if isinstance(x, Constant))
+        each = native.for_block(1).memory_size + 2 * layout.side_size + _COPIES * layout.rings_size
+        room = max(image.machine.caches.l2_bytes // 2, weights)
+        return {n: native.for_block(n) for n in _BLOCKS if n == 1 or n * each <= room}
 
     def _transfers(self, streams: int) -> list[Transfer]:
         layout, returned = self.layout, iter(enumerate(self.types))

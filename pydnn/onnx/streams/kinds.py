@@ -100,7 +100,7 @@ class StreamKind(abc.ABC):
             calls = self._calls[_signature(layout, feed)].values()
         except (KeyError, AttributeError):
             return None
-        return next((call for call in [*calls] if call.takes(feed, 1)), None)
+        return next((call for call in [*calls] if call.takes(feed)), None)
 
     def learn(self, feed: Mapping[str, Any], step: Advance, old: State) -> QuickCall | None:
         """Make the next call like this one quick, if it can be."""

@@ -173,17 +173,18 @@ def run_streams(
             stream._now, stream._next = stream._next, stream._now
             return outputs
     streams = _checked_streams(model, streams)
-    kind, count = streams[0]._kind, len(streams)
-    rows = _checked_rows(kind, feed, count)
-    call = _shared_call(streams, rows)
-    quick = [
-        n for n, x in enumerate(streams) if call and call.layout in (x._ready or x._settled(),)
-    ]
-    if call and len(quick) == count:
+    kind, count, rows = streams[0]._kind, len(streams), feed
+    if not (
+        (call := kind.last) and call.layout is streams[0]._ready and call.takes_rows(feed, count)
+    ):
+        call = _shared_call(streams, rows := _checked_rows(kind, feed, count))
+    layouts = [stream._ready or stream._settled() for stream in streams]
+    if call and layouts.count(call.layout) == count:
         outputs, views = _room_for(kind, call, rows, count, names, out)
         if _ran_together(call, streams, rows, outputs):
             return _filled(views, _chosen(kind, outputs, names))
-        quick = []
+        call = None
+    quick = [index for index, layout in enumerate(layouts) if call and layout is call.layout]
     return _run_mixed(streams, quick, call, names, rows, out)
 
 
@@ -235,7 +236,7 @@ def _shared_call(streams: Sequence[Stream], rows: Mapping[str, Array]) -> QuickC
                 with _naming(index):
                     stream._advanced(row)
                 call = stream._quick_call(row)
-            return call if call and call.takes(rows, len(streams)) else None
+            return call if call and call.takes_rows(rows, len(streams)) else None
     return None
 
 
