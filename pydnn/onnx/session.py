@@ -25,7 +25,8 @@ from pydnn.onnx.profile import Profile
 from pydnn.onnx.runnable import Runnable
 from pydnn.onnx.staging import Tools
 from pydnn.onnx.streams.kinds import FedBack, StreamKind
-from pydnn.onnx.streams.stream import Stream, run_streams
+from pydnn.onnx.streams.many import run_streams
+from pydnn.onnx.streams.stream import Stream
 from pydnn.onnx.values import OrtValue
 
 if TYPE_CHECKING:

@@ -293,6 +293,17 @@ def test_frames_take_the_quick_way_and_memory_stays_flat(monkeypatch):
     assert_same(stream.run(None, feed), [y])
 
 
+def test_a_mirrored_border_costs_only_the_first_calls(monkeypatch):
+    source = model(
+        'a = Pad <mode = "reflect"> (x, both) y = Conv <strides = [2]> (a, w4)',
+        both=[0, 0, 2, 0, 0, 2],
+    )
+    stream, feed = Session(source).stream(along=ALONG), {"x": normal(1, 2, 2)}
+    assert [stream.run(None, feed)[0].shape[2] for _ in range(4)] == [0, 2, 1, 1]
+    monkeypatch.delattr(Along, "advance")
+    assert stream.run(None, feed)[0].shape[2] == 1
+
+
 def test_half_precision():
     text = "(float16[1, 2, T] x) => (float16[] y) { y = Conv <pads = [1, 1]> (x, w) }"
     source, feeds = (

@@ -92,7 +92,7 @@ class _BlockWord(enum.IntEnum):
 _TRANSFER_WORDS = len(Transfer._fields) + 1
 
 
-class Batch:
+class BlockRunner:
     """`blocks` has the program for each number of streams, 1 among them. None of those may take a
     step in NumPy. Nothing here checks an address. Any number of threads may call it."""
 

@@ -18,7 +18,7 @@ from pydnn.graph.operators.views import transpose, transposed
 
 def batched(graph: Graph, streams: int) -> Graph:
     """All its inputs and outputs have the new axis."""
-    batch = _Batch(streams)
+    batch = _Batching(streams)
     for x in graph.inputs:
         batch.values[x] = parameter(name_of(x), (streams, *x.shape), x.dtype)
     for node in graph.nodes:
@@ -29,7 +29,7 @@ def batched(graph: Graph, streams: int) -> Graph:
     )
 
 
-class _Batch:
+class _Batching:
     def __init__(self, streams: int) -> None:
         self._streams = streams
         self.values: dict[Node, Node] = {}

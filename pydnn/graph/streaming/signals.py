@@ -62,17 +62,23 @@ class Survey:
     """For each history: how far back it is read, and with how many extra frames."""
     horizon: int = 2
     """From so many pulses on, every signal is past its beginning."""
+    first_pulses: int = 1
+    """The first call must take at least so many."""
 
 
-class _History(NamedTuple):
+class _Past(NamedTuple):
     depth: int
     is_ring: bool
 
 
 class Pulses:
-    """One call. It takes at most `room` pulses, if it has rings."""
+    """One call. It takes at most `room` pulses, if it has rings. The first can be made to take
+    `lead` frames."""
 
-    def __init__(self, stride: int, count: Dim, room: int, is_ending: bool, survey: Survey) -> None:
+    def __init__(
+        self, stride: int, count: Dim, room: int, is_ending: bool, survey: Survey, lead: float
+    ) -> None:
+        self._lead = lead
         self.stride, self.count, self._room, self.is_ending = stride, count, room, is_ending
         self._survey, self.found = survey, Survey()
         self.times = np.arange(survey.horizon * stride + 1)
@@ -107,6 +113,13 @@ class Pulses:
         self.found.horizon = max(self.found.horizon, pulses)
         known = np.clip(signal.known, 0, lengths.at_each(signal.length, self.times))
         return replace(signal, known=known, read=functools.cache(signal.read))
+
+    def waited(self, pulses: int) -> int:
+        """Nothing need wait for what the first call brings."""
+        if pulses * self.stride > self._lead:
+            return pulses
+        self.found.first_pulses = max(self.found.first_pulses, pulses)
+        return 0
 
     def carried(self, name: str, first: Node, wait: int = 0) -> tuple[Node, Node]:
         """A new state, and its value: `first`, until a call has come after `wait` pulses."""
@@ -176,11 +189,11 @@ class Pulses:
 
         return replace(like, read=read, wait=0, is_zero_before=like.delay == 0)
 
-    def _history(self, name: str, rate: int, back: int) -> _History:
+    def _history(self, name: str, rate: int, back: int) -> _Past:
         """One of which a pulse reads only a small part is not worth shifting."""
         reads = self._survey.reads.get(name, {(back, back)})
         depth, taken = max(back for back, _ in reads), sum(rate + extra for _, extra in reads)
-        return _History(depth, depth >= max(_LEAST_RING, _SPARSE * taken))
+        return _Past(depth, depth >= max(_LEAST_RING, _SPARSE * taken))
 
     def _from_shifted(
         self, name: str, frames: Node, like: Signal, depth: int, back: int, count: Dim

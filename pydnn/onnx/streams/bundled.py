@@ -28,7 +28,7 @@ class Chunked:
         if model.sizes:
             raise Unimplemented("sizes: an export with `along` has none, since its rows keep time")
         outputs = model.subgraph.body().outputs
-        self._offline = Offline(model.reading_along, outputs, feedback)
+        self._offline = Offline(model.reading_along, outputs, feedback, model.chunk or 0)
         self._fed, self._streamer = feedback.values(), self._offline.streamer
         stride, frames = self._streamer.stride, model.chunk or self._streamer.stride
         if frames % stride:

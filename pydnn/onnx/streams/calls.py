@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pydnn.codegen.program import Constant
-from pydnn.codegen.runtime.batches import PLACES, Batch, Transfer, Use
+from pydnn.codegen.runtime.batches import PLACES, BlockRunner, Transfer, Use
 from pydnn.codegen.runtime.entry import expected
 from pydnn.codegen.runtime.loader import KernelFailure, Program
 from pydnn.codegen.runtime.threads import allowed_threads
@@ -26,7 +26,7 @@ Attempt: TypeAlias = Callable[[Any, tuple[Array, ...], list[Array] | None], list
 serve these or they make it fail."""
 
 
-class Wiring(NamedTuple):
+class NativeWiring(NamedTuple):
     """How a stream's call was one of a native program."""
 
     native: Native
@@ -41,7 +41,9 @@ class Wiring(NamedTuple):
 class QuickCall:
     """For feeds like this one, and states of this layout. Any number of threads may use it."""
 
-    def __init__(self, wiring: Wiring, feed: Mapping[str, Array], layout: StateLayout) -> None:
+    def __init__(
+        self, wiring: NativeWiring, feed: Mapping[str, Array], layout: StateLayout
+    ) -> None:
         self._wiring, self.layout, self._threads = wiring, layout, allowed_threads()
         self._feeds = {name: (x.shape, x.dtype) for name, x in feed.items()}
         self._fixed = {name: feed[name].tobytes() for name in wiring.deciding}
@@ -88,9 +90,9 @@ class QuickCall:
         return any(program.plan.image.may_stop for program in self._blocks.values())
 
     @lazy
-    def batch(self) -> Batch:
+    def batch(self) -> BlockRunner:
         blocks = {n: (program, self._transfers(n)) for n, program in self._blocks.items()}
-        return Batch(blocks, min(self._wiring.native.threads, self._threads))
+        return BlockRunner(blocks, min(self._wiring.native.threads, self._threads))
 
     @lazy
     def _blocks(self) -> dict[int, Program]:

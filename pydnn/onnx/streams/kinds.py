@@ -15,7 +15,7 @@ from pydnn.core.values import unknown
 from pydnn.onnx import feeds
 from pydnn.onnx.runnable import Runnable
 from pydnn.onnx.staging import array_of
-from pydnn.onnx.streams.calls import QuickCall, Wiring
+from pydnn.onnx.streams.calls import NativeWiring, QuickCall
 from pydnn.onnx.streams.states import State, StateLayout, Types, types_of
 
 _MOST_CALLS = 64
@@ -24,7 +24,7 @@ _MOST_CALLS = 64
 class Advance(NamedTuple):
     outputs: list[Any]
     state: State
-    wiring: Wiring | None = None
+    wiring: NativeWiring | None = None
     """For a call that a steady stream could repeat."""
     rings: Collection[str] = ()
 
@@ -153,4 +153,4 @@ class FedBack(StreamKind):
         if len(names) != len(values) or (native := program.native(values)) is None:
             return Advance(outputs, new)
         deciding = [names[index] for index in native.deciding]
-        return Advance(outputs, new, Wiring(native, names, self._targets, deciding))
+        return Advance(outputs, new, NativeWiring(native, names, self._targets, deciding))

@@ -26,16 +26,18 @@ def last(name: str) -> str:
 
 class Offline:
     """`read` gives the model with `TIME` for the size of its axes of time. It is read at a length
-    that has the same remainder by the stride as `like`, since a model may crop or pad by that."""
+    that has the same remainder by the stride as `like`, since a model may crop or pad by that.
+    `lead` is the `Streamer`'s."""
 
     def __init__(
         self,
         read: Callable[[], "Reading"],
         outputs: Sequence[str],
         feedback: Mapping[str, str],
+        lead: float,
         like: int = 0,
     ) -> None:
-        self._read, self._feedback = read, feedback
+        self._read, self._feedback, self._lead = read, feedback, lead
         self._outputs, errors = outputs, []
         for length in _LENGTHS:
             try:
@@ -59,18 +61,13 @@ class Offline:
     def _take(self, length: int) -> None:
         with guarding({repr(TIME): length}) as guards:
             self._graph, dtypes = self._read()
-            self.streamer = Streamer(self._graph, self._outputs, self._feedback)
+            self.streamer = Streamer(self._graph, self._outputs, self._feedback, self._lead)
         self.guards = guards.required
         self.dtypes: dict[str, np.dtype[Any]] = dict(zip(self._outputs, dtypes, strict=True))
 
-    def call(
-        self, pulses: Dim, room: int, is_ending: bool = False, fixed: Mapping[str, G.Node] = {}
-    ) -> G.Graph:
+    def call(self, pulses: Dim, room: int, is_ending: bool = False) -> G.Graph:
         """An ordinary model with state. It takes the inputs that are not fed back, the states, and
-        `END` if it `is_ending`. It gives the outputs that have time, and the next states.
-
-        `fixed` has the inputs that have become constants, if their last values are wanted too.
-        """
+        `END` if it `is_ending`. It gives the outputs that have time, and the next states."""
         streamer, targets = self.streamer, {name: output for output, name in self._feedback.items()}
         outputs, states, labels = streamer.call(pulses, room, is_ending)
         inputs, own = list[G.Node](), dict[G.Node, G.Node]()
@@ -87,7 +84,6 @@ class Offline:
             inputs.append(G.parameter(name, shape, x.dtype))
             if TIME not in x.shape:
                 own[G.parameter(last(name), *x.type)] = x
-        own |= {G.parameter(last(name), *x.type): x for name, x in fixed.items()}
         states = {**own, **states}
         return G.Graph(
             (*inputs, *states, *[END] * is_ending),

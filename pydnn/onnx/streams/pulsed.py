@@ -1,8 +1,9 @@
 """An offline model at one shape of its other axes, as programs that take whole pulses."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,17 +14,16 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.core.sizes import Dim, Size
 from pydnn.frontends.onnx.model import Port
 from pydnn.graph.node import name_of, with_axis
-from pydnn.graph.streaming import END, TIME, Track
+from pydnn.graph.streaming import END, Track
 from pydnn.onnx.compiled import Compiled
-from pydnn.onnx.parts import Kinds, Subgraph, kinds_and_numbers
+from pydnn.onnx.parts import InputKind, Kinds, Subgraph
 from pydnn.onnx.staging import Tools
 from pydnn.onnx.streams.offline import Offline, holds, last
 
 if TYPE_CHECKING:
     from pydnn.frontends.onnx.reader import Reading
 
-ROOM = 32
-"""The pulses that one native call may take, if there are rings."""
+_LEAST_ROOM = 32
 
 ArrayType = tuple[tuple[int, ...], np.dtype[Any]]
 
@@ -39,6 +39,9 @@ class Timetable(NamedTuple):
     rings: frozenset[str]
     first_inputs: frozenset[str]
     shortest: int
+    first_pulses: int
+    room: int
+    """The pulses that one native call may take, if there are rings."""
     steady_from: int | None
     """From so many pulses on, if ever, a call's outputs are just what its input determines."""
     length: int
@@ -55,73 +58,49 @@ class Timetable(NamedTuple):
 
 
 class Pulsed:
-    """`given` is a feed for the whole model, with any length along the `axes`."""
+    """`kinds` and `dims` are those of the whole model's inputs, with `TIME` along the `axes`."""
 
     def __init__(
         self,
         whole: Subgraph,
         tools: Tools,
-        given: Mapping[str, Array],
-        deciding: Sequence[str],
         axes: Mapping[str, int],
         feedback: Mapping[str, str],
+        kinds: Kinds,
+        dims: tuple[Dim, ...],
         like: int = 0,
     ) -> None:
-        arrays = [
-            np.empty(with_sizes(x.shape, axes.get(name)), x.dtype) if name in axes else x
-            for name, x in given.items()
-        ]
-        kinds, numbers = kinds_and_numbers(arrays, [*map(whole.inputs.index, deciding)])
-        origins = whole.origins(kinds)
-        dims = tuple(
-            TIME if origin.is_axis and axes.get(whole.inputs[origin.input]) == origin.index else n
-            for origin, n in zip(origins, numbers, strict=True)
-        )
-        fixed = {name: given[name].copy() for name in deciding}
+        self.axes, self.form = axes, (kinds, dims)
         self._variant = functools.cache(
-            functools.partial(
-                Pulsed,
-                whole,
-                tools,
-                {k: x.copy() for k, x in zip(given, arrays, strict=True)},
-                deciding,
-                axes,
-                feedback,
-            )
+            functools.partial(Pulsed, whole, tools, axes, feedback, *self.form)
         )
+        given = dict(zip(whole.inputs, kinds, strict=True))
+        self.deciding = [name for name, kind in given.items() if kind.shape is not None]
+        self.inputs = [name for name in given if name not in (*feedback.values(), *self.deciding)]
+        """Those of the model's own that its programs take."""
 
         @functools.cache
         def offline() -> Offline:
             read = functools.partial(whole.reading, kinds, dims)
-            return Offline(read, whole.body().outputs, feedback, like)
-
-        def graph(pulses: Dim, is_ending: bool) -> G.Graph:
-            constants = {name: G.constant(x) for name, x in fixed.items()}
-            return offline().call(pulses, ROOM, is_ending, constants)
+            return Offline(read, whole.body().outputs, feedback, math.inf, like)
 
         name = "along", whole.name, kinds, dims, tuple(sorted(feedback.items())), like
         if (timetable := tools.store.read(name)) is None:
-            types = {name: x.dtype for name, x in given.items()}
-            tools.store.write(timetable := _timetable(offline(), graph(1, False), types), name)
+            tools.store.write(timetable := _timetable(offline(), given), name)
         self.timetable: Timetable = timetable
-        self.axes, self.deciding = axes, deciding
-        self.inputs = tuple(x for x in given if x not in {*feedback.values(), *deciding})
-        """Those of the model's own that its programs take."""
-        dtypes = [dtype for _, dtype in (*timetable.outputs, *timetable.states.values())]
+        ports = {
+            x: Port(x, None, (*[None] * axis, "pulses", *[None] * (given[x].numbers - axis)), "")
+            for x, axis in axes.items()
+        }
 
-        def compiled(is_ending: bool) -> Compiled:
-            names = (*self.inputs, *timetable.states, *[name_of(END)] * is_ending)
-            ports = {
-                x: Port(x, None, (*[None] * axis, "pulses", *[None] * (given[x].ndim - axis)), "")
-                for x, axis in axes.items()
-            }
-            build = functools.partial(graph, is_ending=is_ending)
+        def compiled(*end: str) -> Compiled:
+            inputs = *self.inputs, *timetable.states, *end
             part = _PulsedPart(
-                (name, is_ending), names, whole.body, ports, False, axes, build, dtypes
+                (name, end), inputs, whole.body, ports, offline=offline, timetable=timetable
             )
             return Compiled(part, tools.engines, tools.store)
 
-        self.going, self.ending = compiled(False), compiled(True)
+        self.going, self.ending = compiled(), compiled(name_of(END))
 
     def ending_after(self, frames: int) -> "Pulsed":
         """Itself, unless the model goes another way for a length with this remainder."""
@@ -144,64 +123,57 @@ class Pulsed:
 
     def values(self, given: Mapping[str, Array], state: Mapping[str, Array]) -> list[Array]:
         """Each axis of time is parted into pulses, so that every size of it can be planned."""
-        values, stride = [], self.timetable.stride
-        for name in self.inputs:
-            x, axis = given[name], self.axes.get(name)
-            if axis is not None:
-                x = x.reshape(
-                    *x.shape[:axis], x.shape[axis] // stride, stride, *x.shape[axis + 1 :]
-                )
-            values.append(x)
+        values, stride = [given[name] for name in self.inputs], self.timetable.stride
+        for name, axis in self.axes.items():
+            before, (frames, *after) = given[name].shape[:axis], given[name].shape[axis:]
+            values[self.inputs.index(name)] = given[name].reshape(
+                *before, frames // stride, stride, *after
+            )
         return [*values, *map(state.__getitem__, self.timetable.states)]
 
 
-def with_sizes(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
-    return tuple(0 if each == axis else size for each, size in enumerate(shape))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _PulsedPart(Subgraph):
-    axes: Mapping[str, int] = field(default_factory=dict)
-    build: Callable[[Dim], G.Graph] | None = None
-    dtypes: Sequence[np.dtype[Any]] = ()
+    """Its `ports` are the inputs that have time."""
+
+    offline: Callable[[], Offline]
+    timetable: Timetable
 
     def reading(self, kinds: Kinds, dims: Sequence[Dim]) -> "Reading":
-        from pydnn.frontends.onnx.reader import Reading
+        from pydnn.frontends.onnx.reader import Reading  # This imports onnx.
 
-        rest = iter(dims)
-        shapes = {
-            name: tuple(next(rest) for _ in range(kind.numbers))
-            for name, kind in zip(self.inputs, kinds, strict=True)
-        }
-        assert self.build
-        graph = self.build(next(shapes[name][axis] for name, axis in self.axes.items()))
+        shapes, pulses = {name: list[Dim]() for name in self.inputs}, list[Dim]()
+        for origin, size in zip(self.origins(kinds), dims, strict=True):
+            shapes[self.inputs[origin.input]].append(size)
+            if origin.declared:
+                pulses.append(size)
+        graph = self.offline().call(pulses[0], self.timetable.room, name_of(END) in self.inputs)
         given = {x: G.parameter(name_of(x), shapes[name_of(x)], x.dtype) for x in graph.inputs}
-        parted = {x: G.reshape(y, x.shape) for x, y in given.items() if name_of(x) in self.axes}
+        parted = {x: G.reshape(y, x.shape) for x, y in given.items() if name_of(x) in self.ports}
         assert all(x is y or x in parted for x, y in given.items())
-        graph = replace(graph.rewritten(lambda x: parted.get(x, x)), updated=graph.updated)
-        return Reading(replace(graph, inputs=(*given.values(),)), [*self.dtypes])
+        inner = graph.rewritten(lambda x: parted.get(x, x))
+        types = *self.timetable.outputs, *self.timetable.states.values()
+        whole = replace(inner, inputs=(*given.values(),), updated=graph.updated)
+        return Reading(whole, [dtype for _, dtype in types])
 
 
-def _timetable(offline: Offline, graph: G.Graph, inputs: Mapping[str, np.dtype[Any]]) -> Timetable:
+def _timetable(offline: Offline, inputs: Mapping[str, InputKind]) -> Timetable:
     """Inputs and outputs in 16 bits keep that type, though the graph has f32 for them."""
     streamer = offline.streamer
+    graph = offline.call(1, room := max(streamer.first_pulses, _LEAST_ROOM))
     tracks, stride = streamer.tracks, streamer.stride
     outputs = [
         ((*map(int, with_axis(y.shape, track.axis, 0)),), offline.dtypes[name])
         for (name, track), y in zip(tracks.items(), graph.outputs, strict=False)
     ]
-    dtypes = {**inputs, **{last(name): dtype for name, dtype in inputs.items()}}
+    dtypes = {key: kind.dtype for name, kind in inputs.items() for key in (name, last(name))}
     states = {
         name_of(x): ((*map(int, x.shape),), dtypes.get(name_of(x), x.dtype))
         for x in graph.inputs[len(tracks) - len(graph.outputs) :]
     }
-    is_exact = np.logical_and.reduce(
-        [
-            known == np.arange(len(known)) * track.rate - track.delay
-            for track in tracks.values()
-            for known in [track.known[::stride]]
-        ]
-    )
+    counts = [(track.known[::stride], track.rate, track.delay) for track in tracks.values()]
+    is_exact = np.all([n == np.arange(len(n)) * rate - delay for n, rate, delay in counts], 0)
     steady_from = int(np.flatnonzero(~is_exact).max(initial=0)) + 1 if is_exact[-1] else None
-    facts = streamer.rings, streamer.first_inputs, streamer.shortest, steady_from
-    return Timetable(stride, tracks, outputs, states, *facts, offline.length, offline.guards)
+    facts = streamer.rings, streamer.first_inputs, streamer.shortest, streamer.first_pulses, room
+    reading = offline.length, offline.guards
+    return Timetable(stride, tracks, outputs, states, *facts, steady_from, *reading)
