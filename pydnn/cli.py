@@ -14,6 +14,7 @@ from pydnn.onnx import InferenceSession
 
 _EXAMPLES = """examples:
   pydnn export gtcrn.onnx --target wasm --feedback auto --out build
+  pydnn export nsnet2.onnx --along input:1 --shape input:1x1x161 --fpmath int8
   pydnn export silero_vad.onnx --name vad --feedback stateN:state --value sr:16000 \\
       --shape input:Nx576 --shape state:2xNx128 --size N:1..32
 

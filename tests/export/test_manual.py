@@ -31,6 +31,11 @@ def test_both_commands_tell_what_8_bits_cost(tmp_path):
     assert sum("against f32, on your inputs" in line for line in lines) == 2
 
 
+def test_an_offline_model_exports_as_a_stream(tmp_path):
+    run_page(ROOT / "docs" / "streams.md", tmp_path)
+    assert "offline_out_y_DELAY 2" in (tmp_path / "build" / "offline.h").read_text()
+
+
 def test_the_c_program_and_the_script_agree(tmp_path):
     lines = run_page(ROOT / "docs" / "export.md", tmp_path)
     from_c, from_javascript = lines[lines.index("passed") - 3], lines[-1]

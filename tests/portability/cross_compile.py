@@ -18,6 +18,7 @@ from benchdnn.peers.peak import multiply_add_peak
 from pydnn.codegen.compile import compiler
 from pydnn.codegen.gemm import in_place, raw_product
 from pydnn.codegen.host import current_isa, host_machine
+from pydnn.codegen.runtime.batches import _take_blocks
 from pydnn.graph import solve
 from pydnn.lower.model import planned
 from pydnn.lower.nests.profiling import _add_elapsed
@@ -57,8 +58,14 @@ def run_every_primitive():
         assert status == 0 and " skipped:0 " in output.getvalue(), output.getvalue()
     multiply_add_peak(threads=2)
     planned(lambda: graph_of(solve, (3, 3), (3, 2)), host_machine(), {})
-    # Only PyTorch's modules and profiles reach these, and nothing specializes them.
-    for family in in_place._dot_products, in_place._strided_tiles, raw_product, _add_elapsed:
+    # Only PyTorch's modules and ONNX models reach these, and nothing specializes them.
+    for family in (
+        in_place._dot_products,
+        in_place._strided_tiles,
+        raw_product,
+        _add_elapsed,
+        _take_blocks,
+    ):
         family(current_isa())
 
 
