@@ -4,6 +4,7 @@
 
 import collections
 import copy
+import gc
 import io
 import itertools
 import random
@@ -224,6 +225,19 @@ def test_a_pure_step_is_watched_once(monkeypatch):
 
         assert_as_loop(step, drawn(N, H), drawn(T, N, H), [context])
     assert len(tapes) == T
+
+
+@pytest.mark.parametrize("generation", [0, 1, 2])
+def test_a_collection_during_the_step_does_not_make_its_garbage_count_as_kept(generation):
+    def step(h, x):
+        def cycle():
+            return cycle, x
+
+        gc.collect(generation)
+        return (h + x if x.sum() > 0 else h - x), None
+
+    for _ in range(2):
+        assert_as_loop(step, drawn(N, H), drawn(2, N, H))
 
 
 def test_other_threads_keep_their_random_numbers():

@@ -2,7 +2,7 @@
 
 trees, overriding               nests of tensors, and calls that a function mode would not see
 draws, composites               functions that are written in terms of PyTorch's others
-tape, rows, loop                the plain loop, which is the meaning and the fallback
+handouts, tape, rows, loop      the plain loop, which is the meaning and the fallback
 spellings, moves, layers, table PyTorch's functions on traced values
 surroundings, modules, carrying the tensors and modules that a step closes over, and their state
 standins, working_out, recorder stand-ins for tensors, and the memo that makes a second trace cheap

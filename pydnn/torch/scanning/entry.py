@@ -26,7 +26,7 @@ from pydnn.torch.scanning.layout import RowAxes, layouts_of
 from pydnn.torch.scanning.loop import PlainLoop, Request, concatenated, forms_of, plain_loop
 from pydnn.torch.scanning.modules import Snapshot
 from pydnn.torch.scanning.recorder import Recorder
-from pydnn.torch.scanning.tape import Step, checked_pair, survivors
+from pydnn.torch.scanning.tape import Step, checked_pair
 from pydnn.torch.scanning.tracing import Trace, Unsettled, trace
 from pydnn.torch.scanning.trees import Path, leaves, spelled
 from pydnn.torch.scanning.watching import KEEPS, Impurity, Watch
@@ -163,10 +163,10 @@ def _traced_at_once(
     except Exception as error:
         is_unsettled = isinstance(error, Unsettled)
     is_known = traced and _member(traced, history).cell in history.cells
-    if is_known and not draws.have_happened() and not survivors(recorder.stand_ins):
+    if is_known and not draws.have_happened() and not recorder.stand_ins.survivors():
         return traced
     snapshot.restore()
-    if survivors(recorder.stand_ins, generation=2):
+    if recorder.stand_ins.survivors():
         raise InvalidArguments(f"{place_of_function(request.step)}: {KEEPS}")
     if free and not is_unsettled:  # the step computes with its lengths, or has changed
         history.free = {}

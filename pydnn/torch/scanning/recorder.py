@@ -5,7 +5,6 @@ The memo goes from a function and its arguments to the nodes of its results.
 
 import functools
 import operator
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -33,6 +32,7 @@ from pydnn.torch.scanning import overriding, surrogates
 from pydnn.torch.scanning.branches import MOST_PATHS, Decision
 from pydnn.torch.scanning.composites import COMPOSITES, DRAWING, traced_through
 from pydnn.torch.scanning.draws import Draw, random_draw
+from pydnn.torch.scanning.handouts import Handouts
 from pydnn.torch.scanning.layout import Axis, RowAxes, parameters_for
 from pydnn.torch.scanning.standins import LEFT_OVER, TYPES, Sizes, StandIn, stand_in
 from pydnn.torch.scanning.surroundings import WRITE, FreeLengths, Surroundings, as_rows
@@ -73,7 +73,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, layout: RowAxes, code: object, free: FreeLengths) -> None:
         """`code` tells this step from others. With `free` lengths, one memo serves them all."""
         real, rows = layout.real, layout.rows
-        self.stand_ins: list[weakref.ref[Any]] = []
+        self.stand_ins = Handouts()
         self.rows, self._code, self._count = rows, code, _RowsWatch(rows)
         self.batch = SharedRows(real, self._count, lambda x, axis: as_rows(x.node, axis))
         self.surroundings = Surroundings(real, free)

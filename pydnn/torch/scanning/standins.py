@@ -14,6 +14,7 @@ from pydnn.core.sizes import substitute
 from pydnn.frontends.tracing.aliasing import Holder
 from pydnn.frontends.tracing.refusal import Refusal
 from pydnn.graph import ROWS, Node
+from pydnn.torch.scanning.handouts import Handouts
 
 Sizes: TypeAlias = tuple[tuple[str, int], ...]
 """The values of "rows", and of any other symbols."""
@@ -37,7 +38,7 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 class Listener(Protocol):
     needs_gradients: bool
-    stand_ins: list[weakref.ref[Any]]
+    stand_ins: Handouts
 
     @property
     def sizes(self) -> Sizes: ...

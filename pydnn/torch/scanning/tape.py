@@ -1,9 +1,8 @@
 """One step on real tensors, and a record of the calls that it makes."""
 
-import gc
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pydnn.core.errors import InvalidArguments
+from pydnn.torch.scanning.handouts import Handouts
 from pydnn.torch.scanning.overriding import FunctionsAsCalls
 from pydnn.torch.scanning.trees import filled, leaves, mapped
 
@@ -60,14 +60,6 @@ def reads_only_forms(function: Any, args: Sequence[Any], options: Mapping[str, A
     if name.startswith("new_") and any(map(_is_tensor, leaves((args[1:], options)).values())):
         return False
     return name in _OF_THE_FORM or (name == "type" and len(args) + len(options) == 1)
-
-
-def survivors(references: Iterable[weakref.ref[Any]], generation: int = 1) -> list[Any]:
-    """What is still referred to, other than by garbage of that generation or a younger one."""
-    if not (alive := [each for each in references if each() is not None]):
-        return []
-    gc.collect(generation)
-    return [found for each in alive if (found := each()) is not None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,14 +121,14 @@ class Tape(TorchFunctionMode):
         # Slots must not depend on the order in which a step has filled a dict.
         given = sorted(leaves((state, x)).items(), key=lambda pair: repr(pair[0]))
         aliases = filled((state, x), {p: self._alias(y) if _is_tensor(y) else y for p, y in given})
-        self.given = mapped(self._slot, aliases)
+        self.given, handouts = mapped(self._slot, aliases), Handouts()
         with self, FunctionsAsCalls():
             returned = step(*aliases)
         self.returned = mapped(self._slot, checked_pair(returned))
-        references = [*map(weakref.ref, self._aliases.values())]
+        handouts += map(weakref.ref, self._aliases.values())
         del aliases, returned
         self.release()
-        self.kept = {id(alias): self._slots[id(alias)] for alias in survivors(references)}
+        self.kept = {id(alias): self._slots[id(alias)] for alias in handouts.survivors()}
 
     def release(self) -> None:
         """Drop all references to aliases."""

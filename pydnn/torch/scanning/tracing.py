@@ -134,7 +134,7 @@ def _explored(
     A path may fail, as one that raises an error of the user's does. If the data takes it, the plain
     loop runs. Only with a batch is a refusal final, since the step may yet compile without one.
     """
-    waiting, ways, found = [list[bool]()], list[Way](), None
+    waiting, ways, failures, found = [list[bool]()], list[Way](), list[Exception](), None
     while waiting:
         recorder.begin(choices := waiting.pop())
         try:
@@ -146,7 +146,8 @@ def _explored(
             is_final = isinstance(error, Refusal) and layout.is_batched
             if is_final or not (recorder.decisions and snapshot):
                 raise
-            failure, nodes = error, None
+            failures.append(error)
+            nodes = None
         ways.append(Way((*recorder.decisions,), nodes))
         if not recorder.decisions:
             break
@@ -155,7 +156,8 @@ def _explored(
         if len(ways) + len(waiting) > MOST_PATHS:
             raise Refusal(BRANCHES)
     if found is None:
-        raise failure
+        raise failures[-1]
+    failures.clear()  # their tracebacks hold this frame, so stand-ins would await a collection
     if len(ways) > 1 and request.lengths is not None:
         raise Refusal("with lengths, a branch on a value cannot be compiled; use torch.where")
     return found, tuple(ways)

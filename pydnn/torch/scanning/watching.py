@@ -26,7 +26,7 @@ from pydnn.torch.scanning.loop import PlainLoop, Request, forms_of
 from pydnn.torch.scanning.modules import Attribute, Observer, Snapshot
 from pydnn.torch.scanning.recorder import Recorder
 from pydnn.torch.scanning.surroundings import DRAW
-from pydnn.torch.scanning.tape import Tape, survivors, with_tensors
+from pydnn.torch.scanning.tape import Tape, with_tensors
 from pydnn.torch.scanning.tracing import Trace, trace
 from pydnn.torch.scanning.trees import leaves, mapped
 from pydnn.torch.workspaces import return_freed_memory
@@ -151,7 +151,7 @@ class Watch:
                 taped = [*self._first.places, None][replay.position] if is_replay else None
                 refusals[replay.position] = Refusal(refusal.cause, place or taped or self._start)
             else:
-                if survivors(recorder.stand_ins):
+                if recorder.stand_ins.survivors():
                     raise Refusal(KEEPS, self._start)
                 return traced
         raise refusals[max(refusals)]
