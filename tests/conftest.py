@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def poisoned_scratch():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scratch, "take", poisoned)
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test's numbers must not depend on which tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -13,11 +13,6 @@ support = pytest.importorskip("tests.support.onnx_models")
 assert_agrees, normal, nn = support.assert_agrees, support.normal, torch.nn
 
 
-@pytest.fixture(autouse=True)
-def seeded_torch():
-    torch.manual_seed(0)
-
-
 class Net(nn.Module):
     def __init__(self, function, **modules):
         super().__init__()

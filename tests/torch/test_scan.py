@@ -24,11 +24,6 @@ T, N, H = 4, 3, 5
 Pair = collections.namedtuple("Pair", "h c")
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 class Normed(nn.Module):
     def __init__(self):
         super().__init__()

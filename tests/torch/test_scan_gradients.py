@@ -21,11 +21,6 @@ T, N, H = 5, 3, 4
 TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def assert_same_gradients(step, state, xs, wanted, loss):
     got, want = (
         torch.autograd.grad(loss(*how(step, state, xs)), wanted, allow_unused=True)

@@ -22,11 +22,6 @@ from tests.support.torch_scans import assert_as_loop, compiled, drawn, loop, wit
 T, N, H = 6, 3, 4
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def twice(step, state, xs, closed=(), **options):
     closed = [*closed]
     for _ in range(2):

@@ -81,11 +81,6 @@ h.amax(-1) + 3 * h.max(-1).values + 5 * x.min(-1).values
 """
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def step_of(expression, **closed):
     return lambda h, x: (h + x, eval(expression, globals() | closed | {"h": h, "x": x}))
 
