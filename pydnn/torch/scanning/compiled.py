@@ -29,7 +29,8 @@ def run(
 ) -> tuple[Tensor, ...]:
     """The cell's results, from the tensors of its parameters. If it is merged from `paths`, its
     last output tells which each step took."""
-    (T, N), wanted = tensors[0].shape[:2], tuple[str, ...]()
+    T, N = tensors[0].shape[:2]
+    wanted: tuple[str, ...] = ()
     named = dict(zip(cell.parameters, tensors, strict=True))
     if lengths is not None:
         lengths = lengths.to("cpu", torch.int32, copy=True)

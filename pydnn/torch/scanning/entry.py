@@ -78,7 +78,8 @@ def _scan(step: Step, state: Any, xs: Any, reverse: bool, lengths: Any) -> tuple
         except Refusal as refusal:
             _warn_once(step, f"{place_of_function(step)}: {refusal}, so its length is fixed")
         return plain_loop(request)
-    history, parts = history_of(step), list[Any]()
+    history = history_of(step)
+    parts: list[Any] = []
     while True:
         given = carrying(request, history.attributes) if history.attributes else request
         may_pause = lengths is None and len(parts) < _MOST_FIRST_STEPS
@@ -100,8 +101,8 @@ def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[R
     snapshot, layout = Snapshot(history.modules), None
     with contextlib.suppress(Refusal):
         layout = history.layout_for(request.steps, layouts_of(request))
-    if layout and (traced := _traced_at_once(request, layout, history, snapshot)):
-        return _compiled(request, traced, history), True
+    if layout and (known := _traced_at_once(request, layout, history, snapshot)):
+        return _compiled(request, *known), True
 
     for module in history.modules:
         for each in module.modules():
@@ -122,7 +123,7 @@ def _steps_taken(request: Request, history: History, may_pause: bool) -> tuple[R
     else:
         del watch  # with the loop's results, and all that autograd has saved for them
         return_freed_memory()
-        return _compiled(request, traced, history), True
+        return _compiled(request, traced, _member(traced, history)), True
     results = watch.loop.finish()
     _warn_once(request.step, cause)
     return results, True
@@ -139,9 +140,9 @@ def _member(traced: Trace, history: History) -> Member:
     return history.family.member(traced.cell, not traced.layout.is_batched)
 
 
-def _compiled(request: Request, traced: Trace, history: History) -> Results:
+def _compiled(request: Request, traced: Trace, member: Member) -> Results:
     """Where the data is at fault, the loop raises PyTorch's own error, at the user's line."""
-    cell, constants = _member(traced, history)
+    cell, constants = member
     tensors = [*traced.tensors(), *map(torch.tensor, constants)]
     try:
         return traced.finish(run(cell, tensors, request.lengths, traced.paths))
@@ -154,7 +155,7 @@ def _compiled(request: Request, traced: Trace, history: History) -> Results:
 
 def _traced_at_once(
     request: Request, layout: RowAxes, history: History, snapshot: Snapshot
-) -> Trace | None:
+) -> tuple[Trace, Member] | None:
     """None, unless the step does what it did when it was watched."""
     draws, free = Draws(history.generators), history.free
     recorder, traced, is_unsettled = Recorder(layout, history.code, free), None, False
@@ -162,9 +163,12 @@ def _traced_at_once(
         traced = trace(request, layout, recorder, snapshot)
     except Exception as error:
         is_unsettled = isinstance(error, Unsettled)
-    is_known = traced and _member(traced, history).cell in history.cells
-    if is_known and not draws.have_happened() and not recorder.stand_ins.survivors():
-        return traced
+    if (
+        traced
+        and (member := _member(traced, history)).cell in history.cells
+        and not (draws.have_happened() or recorder.stand_ins.survivors())
+    ):
+        return traced, member
     snapshot.restore()
     if recorder.stand_ins.survivors():
         raise InvalidArguments(f"{place_of_function(request.step)}: {KEEPS}")

@@ -22,4 +22,5 @@ class Handouts(list[weakref.ref[Any]]):
 
 def _ageing_collections() -> int:
     """The number of those that have moved objects into the oldest generation."""
-    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+    _, middle, oldest = gc.get_stats()
+    return int(middle["collections"] + oldest["collections"])

@@ -73,7 +73,8 @@ def code_of(step: Step) -> object:
 
 
 def history_of(step: Step) -> History:
-    _collect_holders(step, _DEPTH, holders := list[object]())
+    holders: list[object] = []
+    _collect_holders(step, _DEPTH, holders)
     if not all(type(each).__weakrefoffset__ for each in holders):
         holders = [getattr(step, "__self__", step)]
     history = _history(key := (code_of(step), *map(id, holders)))

@@ -134,7 +134,10 @@ def _explored(
     A path may fail, as one that raises an error of the user's does. If the data takes it, the plain
     loop runs. Only with a batch is a refusal final, since the step may yet compile without one.
     """
-    waiting, ways, failures, found = [list[bool]()], list[Way](), list[Exception](), None
+    waiting: list[list[bool]] = [[]]
+    ways: list[Way] = []
+    failures: list[Exception] = []
+    found = None
     while waiting:
         recorder.begin(choices := waiting.pop())
         try:
