@@ -21,6 +21,7 @@ from pydnn.graph import Node
 from pydnn.graph.graph import in_order, replaced
 from pydnn.graph.node import S32, volume
 from pydnn.graph.operators.control import grouped
+from pydnn.graph.operators.views import without_repeated_matrices
 from pydnn.graph.passes.codes import MATRIX, Coded, WeightAxes, in_blocks, is_too_few, recognised
 from pydnn.graph.passes.constants import array_of, is_constant
 from pydnn.graph.passes.winograd import gains_from_winograd
@@ -119,7 +120,7 @@ class _Quantizer:
             return node
         x, w = node.inputs
         if node.op == "matmul":
-            w = w.inputs[0] if w.op == "broadcast" and w.inputs[0].shape[-2:] == w.shape[-2:] else w
+            w = without_repeated_matrices(w)
             axes, form = WeightAxes((w.ndim - 2,), w.ndim - 2), _matrix_form(x.ndim)
         else:
             inner, is_grouped = int(node.op == "conv"), node.attrs["groups"] > 1

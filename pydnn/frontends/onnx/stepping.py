@@ -14,6 +14,7 @@ from pydnn.core.sizes import Dim, example
 from pydnn.graph import ROWS, Node
 from pydnn.graph.graph import dependents, in_order, replaced
 from pydnn.graph.node import name_of, volume
+from pydnn.graph.operators.views import moved
 
 _MOST_NODES = 2000
 _MOST_NEW_ELEMENTS = 1 << 24
@@ -72,10 +73,8 @@ def _sequences(
             continue
         inputs = [sequences.get(y, y) for y in x.inputs]
         if x.op == "gather" and first not in varying:
-            gathered, axis = G.gather(first, inputs[1], x.attrs["axis"]), x.attrs["axis"]
-            sequences[x] = G.transpose(
-                gathered, [axis, *range(axis), *range(axis + 1, gathered.ndim)]
-            )
+            axis = x.attrs["axis"]
+            sequences[x] = moved(G.gather(first, inputs[1], axis), axis, 0)
         elif x.op in ("reshape", "broadcast"):
             sequences[x] = (G.reshape if x.op == "reshape" else G.broadcast)(inputs[0], shape)
         elif x.kind == "elementwise":

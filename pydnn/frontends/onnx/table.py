@@ -202,17 +202,5 @@ def expect(is_right: object, complaint: str) -> None:
         raise InvalidArguments(complaint)
 
 
-def along(x: G.Node, axis: int, rank: int) -> G.Node:
-    """A vector, as one axis of `rank`."""
-    return G.reshape(x, (x.size if each == axis else 1 for each in range(rank)))
-
-
 def without(x: G.Node, axes: Collection[int]) -> G.Node:
     return G.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
-
-
-def moved(x: G.Node, source: int, target: int) -> G.Node:
-    """NumPy's `moveaxis`."""
-    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
-    order.insert(target % x.ndim, source % x.ndim)
-    return G.transpose(x, order)

@@ -113,13 +113,30 @@ def transpose(x: Node, axes: Iterable[int]) -> Node:
     node = apply("transpose", x, axes=axes)
     if x.op == "transpose":
         return transpose(x.inputs[0], (x.attrs["axes"][axis] for axis in axes))
-    moved = [axis for axis in axes if x.shape[axis] != 1]
-    return reshape(x, node.shape) if moved == sorted(moved) or x.number is not None else node
+    wide = [axis for axis in axes if x.shape[axis] != 1]
+    return reshape(x, node.shape) if wide == sorted(wide) or x.number is not None else node
 
 
 def transposed(x: Node) -> Node:
     """With the last two axes swapped."""
     return transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def without_repeated_matrices(x: Node) -> Node:
+    """From below a broadcast that leaves the last two axes as they are."""
+    return x.inputs[0] if x.op == "broadcast" and x.inputs[0].shape[-2:] == x.shape[-2:] else x
+
+
+def moved(x: Node, source: int, target: int) -> Node:
+    """NumPy's `moveaxis`."""
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(target % x.ndim, source % x.ndim)
+    return transpose(x, order)
+
+
+def along(x: Node, axis: int, rank: int) -> Node:
+    """A vector, as one axis of `rank`."""
+    return reshape(x, (x.size if each == axis else 1 for each in range(rank)))
 
 
 def _transpose_type(x: Node, axes: tuple[int, ...]) -> Type:

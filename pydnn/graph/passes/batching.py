@@ -13,7 +13,7 @@ from pydnn.graph.node import Node, Shape, apply, broadcast, name_of, parameter, 
 from pydnn.graph.operators.control import grouped, results, sweep
 from pydnn.graph.operators.leaves import iota, size_value
 from pydnn.graph.operators.moves import concat, gather, pad, scatter
-from pydnn.graph.operators.views import transpose, transposed
+from pydnn.graph.operators.views import moved, transpose, transposed
 
 
 def batched(graph: Graph, streams: int) -> Graph:
@@ -98,25 +98,23 @@ class _Batching:
                 b.inputs[0], b.shape[-2:]
             )
         axis = a.ndim - 3
-        y = _merged(_moved(a, 0, axis), axis) @ b
-        return _moved(self._parted(y, axis, a.shape[-2]), axis, 0)
+        y = _merged(moved(a, 0, axis), axis) @ b
+        return moved(self._parted(y, axis, a.shape[-2]), axis, 0)
 
     def _gather(self, node: Node) -> Node:
         (x, indices), axis = node.inputs, node.attrs["axis"]
         if self._are_shared([indices]):
             return gather(self.values[x], indices, axis + 1)
         if self._are_shared([x]):
-            return _moved(gather(x, self.values[indices], axis), axis, 0)
-        rows = _merged(_moved(self.values[x], 0, axis), axis)
-        return _moved(gather(rows, self._own(indices, x.shape[axis]), axis), axis, 0)
+            return moved(gather(x, self.values[indices], axis), axis, 0)
+        rows = _merged(moved(self.values[x], 0, axis), axis)
+        return moved(gather(rows, self._own(indices, x.shape[axis]), axis), axis, 0)
 
     def _scatter(self, node: Node) -> Node:
         (x, indices, updates), combine = node.inputs, node.attrs["combine"]
         target, source = self.each(x), self.each(updates)
         if self._are_shared([indices]):
-            return _moved(
-                scatter(_moved(target, 0, 1), indices, _moved(source, 0, 1), combine), 1, 0
-            )
+            return moved(scatter(moved(target, 0, 1), indices, moved(source, 0, 1), combine), 1, 0)
         places = _merged(self._own(indices, x.shape[0]), 0)
         return scatter(_merged(target, 0), places, _merged(source, 0), combine)
 
@@ -132,12 +130,12 @@ class _Batching:
         count = sequences[0].shape[1] if sequences else (*states, *rows)[0].shape[0]
 
         def joined(nodes: Sequence[Node], axis: int = 0) -> list[Node]:
-            return [_merged(_moved(self.each(x), 0, axis), axis) for x in nodes]
+            return [_merged(moved(self.each(x), 0, axis), axis) for x in nodes]
 
         operands = *joined(sequences, 1), *joined((*states, *rows)), *weights, *joined(lengths)
         axes = (int(index >= len(states)) for index in range(len(node.results)))
         pairs = zip(results(node.on(*operands)), axes, strict=True)
-        return [_moved(self._parted(y, axis, count), axis, 0) for y, axis in pairs]
+        return [moved(self._parted(y, axis, count), axis, 0) for y, axis in pairs]
 
     def _in_turn(self, node: Node) -> list[Node]:
         """One stream after another, for what they cannot do together."""
@@ -152,11 +150,6 @@ class _Batching:
 
     def _parted(self, x: Node, axis: int, count: Dim) -> Node:
         return reshape(x, (*x.shape[:axis], self._streams, count, *x.shape[axis + 1 :]))
-
-
-def _moved(x: Node, source: int, target: int) -> Node:
-    order = [axis for axis in range(x.ndim) if axis != source]
-    return transpose(x, (*order[:target], source, *order[target:]))
 
 
 def _merged(x: Node, axis: int) -> Node:

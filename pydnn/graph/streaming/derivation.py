@@ -12,10 +12,11 @@ from pydnn.core.sizes import Dim
 from pydnn.graph.graph import Graph, in_order
 from pydnn.graph.node import Node, name_of
 from pydnn.graph.operators.elementwise import where
+from pydnn.graph.operators.views import along
 from pydnn.graph.streaming import lengths
 from pydnn.graph.streaming.flow import Flow, NotCausal, Still
 from pydnn.graph.streaming.rules import follow
-from pydnn.graph.streaming.signals import POSITION, Pulses, Signal, Survey, along
+from pydnn.graph.streaming.signals import POSITION, Pulses, Signal, Survey
 
 
 class Track(NamedTuple):

@@ -9,10 +9,10 @@ from pydnn.graph.operators.control import ROWS, grouped, results
 from pydnn.graph.operators.elementwise import cast, where
 from pydnn.graph.operators.moves import concat
 from pydnn.graph.operators.reductions import cumsum
-from pydnn.graph.operators.views import narrow
+from pydnn.graph.operators.views import along, narrow
 from pydnn.graph.streaming.flow import Flow, Still, Value
 from pydnn.graph.streaming.lengths import varies
-from pydnn.graph.streaming.signals import Signal, along
+from pydnn.graph.streaming.signals import Signal
 
 
 def summed(flow: Flow, node: Node) -> Signal:

@@ -18,7 +18,7 @@ from pydnn.graph.node import S64, Node, Operand, Shape, parameter, reshape, with
 from pydnn.graph.operators.elementwise import minimum, remainder, where
 from pydnn.graph.operators.leaves import iota, size_value
 from pydnn.graph.operators.moves import concat, gather, scatter
-from pydnn.graph.operators.views import narrow, transpose
+from pydnn.graph.operators.views import along, narrow, transpose
 from pydnn.graph.streaming import lengths
 
 POSITION = parameter("pulses", (), S64)
@@ -222,10 +222,6 @@ class Pulses:
 
         self.states[state] = scatter(state, places(0, new.shape[0]), new)
         return _restored(gather(self.states[state], places(size - back, count), 0), order)
-
-
-def along(vector: Node, axis: int, rank: int) -> Node:
-    return reshape(vector, with_axis((1,) * rank, axis, vector.size))
 
 
 def _restored(x: Node, order: Shape) -> Node:

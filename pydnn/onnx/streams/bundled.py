@@ -13,6 +13,7 @@ from pydnn.core.attr import FpMath
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.graph.node import name_of, with_axis
+from pydnn.graph.operators.views import moved
 from pydnn.graph.streaming import POSITION
 from pydnn.graph.streaming.lengths import at
 from pydnn.lower.model import planned
@@ -88,10 +89,8 @@ def _joined(stack: G.Node, axis: int, count: int) -> G.Node:
     calls, *shape = stack.shape
     if not count:
         return G.full(with_axis((*shape,), axis, 0), 0, stack.dtype)
-    moved = G.transpose(stack, (*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)))
-    return G.narrow(
-        G.reshape(moved, with_axis((*shape,), axis, calls * shape[axis])), axis, 0, count
-    )
+    frames = G.reshape(moved(stack, 0, axis), with_axis((*shape,), axis, calls * shape[axis]))
+    return G.narrow(frames, axis, 0, count)
 
 
 def _argument(name: str, x: G.Node) -> Argument:

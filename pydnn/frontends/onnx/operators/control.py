@@ -17,11 +17,12 @@ from pydnn.frontends.onnx.known import DependsOnData, deciding, dim, truth
 from pydnn.frontends.onnx.model import Body, Operation
 from pydnn.frontends.onnx.reader import Scope, Stacks, Value, parameter
 from pydnn.frontends.onnx.stepping import as_scan, as_sweep
-from pydnn.frontends.onnx.table import axis_of, expect, moved, operator
+from pydnn.frontends.onnx.table import axis_of, expect, operator
 from pydnn.frontends.onnx.tensors import widened
 from pydnn.graph import Node
 from pydnn.graph.graph import dependents, in_order, replaced
 from pydnn.graph.node import are_equal
+from pydnn.graph.operators.views import moved
 
 _TRUE = G.constant(True)
 _FALLIBLE = ("checked", "branch", "loop")

@@ -9,10 +9,11 @@ from pydnn.core.sizes import Dim, equal
 from pydnn.frontends.onnx.known import DependsOnData, dim, fixed, floats
 from pydnn.frontends.onnx.model import Operation
 from pydnn.frontends.onnx.operators.shapes import positions
-from pydnn.frontends.onnx.table import along, axis_of, expect, operator
+from pydnn.frontends.onnx.table import axis_of, expect, operator
 from pydnn.frontends.onnx.tensors import widened
 from pydnn.graph import Node
 from pydnn.graph.node import are_equal, volume
+from pydnn.graph.operators.views import along
 
 _COMBINATIONS = {
     "none": None,

@@ -7,10 +7,11 @@ from pydnn.core.sizes import equal
 from pydnn.frontends.onnx.model import Operation
 from pydnn.frontends.onnx.operators.indexing import flat
 from pydnn.frontends.onnx.operators.reductions import REDUCTIONS
-from pydnn.frontends.onnx.table import along, axis_of, expect, operator
+from pydnn.frontends.onnx.table import axis_of, expect, operator
 from pydnn.frontends.onnx.tensors import widened
 from pydnn.graph import Node
 from pydnn.graph.node import are_equal
+from pydnn.graph.operators.views import along
 
 
 def per_channel(values: Node, x: Node) -> Node:

@@ -8,9 +8,10 @@ import pydnn.graph as G
 from pydnn.core.sizes import equal
 from pydnn.frontends.einsum import Label, parsed
 from pydnn.frontends.onnx.operators.elementwise import SIMPLE
-from pydnn.frontends.onnx.table import expect, moved, operator, without
+from pydnn.frontends.onnx.table import expect, operator, without
 from pydnn.graph import Node
 from pydnn.graph.node import common_shape, volume
+from pydnn.graph.operators.views import moved
 
 
 @operator("MatMul")

@@ -15,8 +15,9 @@ from pydnn.frontends.onnx.operators.quantized import (
     spread,
 )
 from pydnn.frontends.onnx.operators.spatial import WINDOW, average_pool
-from pydnn.frontends.onnx.table import axis_of, expect, moved, operator
+from pydnn.frontends.onnx.table import axis_of, expect, operator
 from pydnn.graph import Node
+from pydnn.graph.operators.views import moved
 
 
 def _one(x: Node) -> Node:

@@ -14,10 +14,11 @@ from pydnn.frontends.onnx.operators.norms import per_channel
 from pydnn.frontends.onnx.operators.products import matmul
 from pydnn.frontends.onnx.operators.recurrent import ATTRIBUTES, recurrent
 from pydnn.frontends.onnx.operators.spatial import WINDOW, convolved
-from pydnn.frontends.onnx.table import along, axis_of, expect, operator
+from pydnn.frontends.onnx.table import axis_of, expect, operator
 from pydnn.frontends.onnx.tensors import dtype_of, widened
 from pydnn.graph import Node
 from pydnn.graph.node import S32, volume, with_axis
+from pydnn.graph.operators.views import along
 from pydnn.graph.passes.constants import is_constant
 
 _CODES = (0, TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)

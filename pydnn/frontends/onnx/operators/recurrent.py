@@ -9,10 +9,11 @@ from pydnn.core.sizes import Dim
 from pydnn.core.values import flag, positive, unknown
 from pydnn.frontends.onnx.model import Operation
 from pydnn.frontends.onnx.operators.indexing import valid_lengths
-from pydnn.frontends.onnx.table import along, expect, moved, operator, without
+from pydnn.frontends.onnx.table import expect, operator, without
 from pydnn.graph import Node
 from pydnn.graph.cells import CellEquations, Function, Weights
 from pydnn.graph.node import are_equal
+from pydnn.graph.operators.views import along, moved
 
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 GATES = {"rnn": (0,), "gru": (0, 1, 2), "lbr_gru": (0, 1, 2), "lstm": (0, 2, 3, 1)}

@@ -10,10 +10,11 @@ from pydnn.frontends.onnx.known import DependsOnData, Numbers, dim, ints
 from pydnn.frontends.onnx.model import Operation
 from pydnn.frontends.onnx.operators.indexing import element_offsets, flat
 from pydnn.frontends.onnx.operators.shapes import positions
-from pydnn.frontends.onnx.table import axis_of, expect, moved, operator, without
+from pydnn.frontends.onnx.table import axis_of, expect, operator, without
 from pydnn.graph import Node
 from pydnn.graph.node import volume
 from pydnn.graph.operators.reductions import identity
+from pydnn.graph.operators.views import moved
 
 Axes = Sequence[int]
 Reduction = Callable[[Node, Axes], Node]

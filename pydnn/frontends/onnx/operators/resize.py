@@ -13,8 +13,9 @@ from pydnn.core.sizes import Dim, equal
 from pydnn.frontends.onnx.known import Numbers, floats
 from pydnn.frontends.onnx.model import Operation
 from pydnn.frontends.onnx.operators.shapes import sizes_of
-from pydnn.frontends.onnx.table import along, axes_of, expect, operator
+from pydnn.frontends.onnx.table import axes_of, expect, operator
 from pydnn.graph import Node
+from pydnn.graph.operators.views import along
 
 _TIE_MARGIN = 1e-6
 """A coordinate this near to a half is a tie that f32 has missed. ONNX Runtime has this margin."""

@@ -5,9 +5,10 @@ from pydnn.core.sizes import equal
 from pydnn.frontends.onnx.known import DependsOnData, dim
 from pydnn.frontends.onnx.operators.shapes import sizes_of
 from pydnn.frontends.onnx.reader import Stacks
-from pydnn.frontends.onnx.table import axis_of, expect, moved, operator, without
+from pydnn.frontends.onnx.table import axis_of, expect, operator, without
 from pydnn.frontends.onnx.tensors import widened
 from pydnn.graph import Node
+from pydnn.graph.operators.views import moved
 
 _MOST_PARTS = 256
 

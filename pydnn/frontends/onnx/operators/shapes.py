@@ -9,10 +9,11 @@ from pydnn.core.dtypes import Array
 from pydnn.core.sizes import Dim, equal
 from pydnn.frontends.onnx.known import Numbers, dims, floats, folded, from_dims, ints, whole
 from pydnn.frontends.onnx.model import Operation
-from pydnn.frontends.onnx.table import along, axes_of, axis_of, expect, operator, without
+from pydnn.frontends.onnx.table import axes_of, axis_of, expect, operator, without
 from pydnn.frontends.onnx.tensors import literal, widened
 from pydnn.graph import Node
 from pydnn.graph.node import common_shape, volume, with_axis
+from pydnn.graph.operators.views import along
 
 _BEYOND_ANY_SIZE = 1 << 48
 

@@ -10,8 +10,9 @@ from pydnn.core.errors import Unimplemented
 from pydnn.core.sizes import equal
 from pydnn.frontends.onnx.known import Numbers, dim
 from pydnn.frontends.onnx.operators.products import matmul
-from pydnn.frontends.onnx.table import axis_of, expect, moved, operator
+from pydnn.frontends.onnx.table import axis_of, expect, operator
 from pydnn.graph import Node
+from pydnn.graph.operators.views import moved
 
 _MOST_DIRECT = 128
 """Up to this length, one product with the whole basis is as fast as two with its factors'."""

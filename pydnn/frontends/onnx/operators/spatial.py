@@ -13,10 +13,11 @@ from pydnn.frontends.onnx.operators.indexing import element_offsets, flat
 from pydnn.frontends.onnx.operators.norms import per_channel
 from pydnn.frontends.onnx.operators.products import ACTIVATIONS, activated
 from pydnn.frontends.onnx.operators.reductions import first_true
-from pydnn.frontends.onnx.table import expect, moved, operator
+from pydnn.frontends.onnx.table import expect, operator
 from pydnn.graph import Node
 from pydnn.graph.node import volume, with_axis
 from pydnn.graph.operators.reductions import identity
+from pydnn.graph.operators.views import moved
 
 Pads = list[tuple[Dim, Dim]]
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")

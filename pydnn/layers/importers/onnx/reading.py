@@ -14,9 +14,10 @@ from pydnn.frontends.onnx.entry import parameter
 from pydnn.frontends.onnx.known import DependsOnData
 from pydnn.frontends.onnx.model import Body, Operation, Port
 from pydnn.frontends.onnx.reader import Scope
-from pydnn.frontends.onnx.table import check, moved
+from pydnn.frontends.onnx.table import check
 from pydnn.graph import Node
 from pydnn.graph.graph import in_order
+from pydnn.graph.operators.views import moved
 from pydnn.layers.importers.files import check_size
 from pydnn.layers.importers.onnx.node import RecurrentNode
 

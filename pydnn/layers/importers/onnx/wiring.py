@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import pydnn.graph as G
-from pydnn.frontends.onnx.table import moved
 from pydnn.graph import Node
 from pydnn.graph.graph import in_order
+from pydnn.graph.operators.views import moved
 from pydnn.layers.importers.onnx.node import RecurrentNode
 from pydnn.layers.importers.onnx.reading import ModelFacts, Unreadable, as_Y, time_major
 from pydnn.layers.importers.onnx.views import Views

@@ -13,7 +13,7 @@ from pydnn.graph.node import F32, S32, Node, reshape, volume
 from pydnn.graph.operators.moves import Widths, pad
 from pydnn.graph.operators.reductions import reduce
 from pydnn.graph.operators.tiles import contiguous, panel_product
-from pydnn.graph.operators.views import narrow
+from pydnn.graph.operators.views import narrow, without_repeated_matrices
 from pydnn.graph.passes.constants import is_constant
 from pydnn.graph.passes.slices import sliced
 from pydnn.lower.nests.passes.integers import IntegerOperand, integer_operand, is_coded
@@ -47,7 +47,7 @@ class _PanelRules:
         self._geometry, self._format = geometry, format
 
     def matmul(self, a: Node, b: Node) -> Node:
-        b = b.inputs[0] if b.op == "broadcast" and b.inputs[0].shape[-2:] == b.shape[-2:] else b
+        b = without_repeated_matrices(b)
         rows = volume(n for n, m in zip(a.shape[:-1], (*b.shape[:-2], 1), strict=True) if m == 1)
         if integers := self._integers(a, b) if b.shape[-1] != 1 else None:
             spare = -a.shape[-1] % integers.format.group
