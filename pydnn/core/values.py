@@ -3,8 +3,8 @@
 import contextlib
 import difflib
 import enum
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,6 +64,12 @@ def flag(name: str, value: object) -> bool:
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
         return bool(value)
     raise InvalidArguments(f"{name}: expected True or False, got {value!r}")
+
+
+def mapping(name: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidArguments(f"{name}: expected a dict, got {type(value).__name__}")
+    return value
 
 
 def sequence(name: str, value: object) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.core.lazy import lazy
 from pydnn.core.memory import as_array
 from pydnn.core.reorder import dequantize, reorder
-from pydnn.core.values import sequence
+from pydnn.core.values import mapping, sequence
 from pydnn.graph.passes.codes import is_too_few
 from pydnn.layers.codes import MatrixScales, coded
 from pydnn.layers.compiled import CompiledRunner, constant_weights
@@ -230,10 +230,8 @@ class Cell:
     def _checked_scales(self, scales: object, given: dict[str, Array]) -> dict[str, MatrixScales]:
         if self.dtype is not DataType.f32:
             raise InvalidArguments(f"scales: expected them only with dtype f32, got {self.dtype}")
-        if not isinstance(scales, Mapping):
-            raise InvalidArguments(f"scales: expected a dict, got {type(scales).__name__}")
         checked = {}
-        for name, pair in scales.items():
+        for name, pair in mapping("scales", scales).items():
             if name not in MATRICES or name not in given or given[name].dtype != np.int8:
                 raise InvalidArguments(f"scales: expected names of int8 matrices, got {name!r}")
             label, shape = f"scales of {name}", given[name].shape

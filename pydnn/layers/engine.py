@@ -41,10 +41,12 @@ class CellRunner:
             for reverse, with_lengths in itertools.product((False, True), repeat=2)
         }
         self._weights: dict[str, Any] = {}
+        if not weights[0]:
+            return
+        pd = rnn_fwd_pd(wired(desc, directions[0], with_lengths=False), attr=attr)
         for name in weights[0]:
-            md = rnn_fwd_pd(wired(desc, directions[0], with_lengths=False), attr=attr).md(name)
             plain = np.stack([cell[name] for cell in weights])[None]
-            self._weights[name] = reorder(plain, md, attr) if name in MATRICES else plain
+            self._weights[name] = reorder(plain, pd.md(name), attr) if name in MATRICES else plain
 
     def run(
         self, x: Array, state: State, lengths: Array | None, reverse: bool, **attention: Array

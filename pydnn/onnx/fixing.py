@@ -11,7 +11,7 @@ from pydnn.codegen.export.bundle import FreeSize
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments, Unimplemented
 from pydnn.core.sizes import Dim, substitute, symbol
-from pydnn.core.values import integer, sequence, unknown
+from pydnn.core.values import integer, mapping, sequence, unknown
 from pydnn.frontends.onnx.entry import Reading
 from pydnn.frontends.onnx.model import Interrupted, Port
 from pydnn.graph.streaming import TIME
@@ -126,11 +126,10 @@ def _in_one_graph() -> Iterator[None]:
 
 
 def by_name(option: str, given: object, names: Mapping[str, object]) -> Mapping[str, Any]:
-    if not isinstance(given := {} if given is None else given, Mapping):
-        raise InvalidArguments(f"{option}: expected a dict, got {type(given).__name__}")
-    for name in given.keys() - names.keys():
+    found = mapping(option, {} if given is None else given)
+    for name in found.keys() - names.keys():
         raise unknown(option, name, names)
-    return given
+    return found
 
 
 def fixed_value(port: Port, given: object, shape: Any) -> Array:
@@ -158,8 +157,7 @@ def _chunk(shapes: Mapping[str, Any], axes: Mapping[str, int]) -> int | None:
 
 
 def _free_sizes(sizes: object) -> tuple[FreeSize, ...]:
-    if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
-        raise InvalidArguments(f"sizes: expected a dict, got {type(sizes).__name__}")
+    sizes = mapping("sizes", {} if sizes is None else sizes)
     for name, values in sizes.items():
         is_range = isinstance(values, range) and values and values.step > 0
         if not (

@@ -12,7 +12,6 @@ from pydnn.codegen.export import check
 from pydnn.codegen.export.bundle import Bundle
 from pydnn.codegen.export.files import Cost
 from pydnn.codegen.host import host_machine
-from pydnn.codegen.program import Constant
 from pydnn.codegen.runtime.loader import Plan
 from pydnn.codegen.runtime.runner import Runner
 from pydnn.core.attr import FpMath
@@ -38,6 +37,7 @@ class Rehearsal:
     ) -> None:
         self._bundle, self._graph, self._fpmath = bundle, graph, fpmath
         self._greatest = {size.symbol: size.values[-1] for size in bundle.sizes}
+        self._runners: dict[tuple[object, ...], Runner] = {}
 
     def for_check(self) -> check.Trial:
         rounds = any(node.op == "rint" for node in self._graph(self._greatest).nodes)
@@ -93,23 +93,28 @@ class Rehearsal:
         calls: Iterable[Sequence[Array]],
         first_states: Mapping[str, Array] | None = None,
     ) -> list[list[Array]]:
-        bundle, graph = self._bundle, self._graph(sizes)
-        image = planned(lambda: graph, host_machine(), {}, fpmath=fpmath, saves_bytes=True)
-        program = Plan(image).at(())
-        assert program
+        bundle = self._bundle
         states = [
             (first_states or {}).get(x.name, np.array(first[tuple(map(slice, shape))]))
             for x, first in zip(bundle.states, bundle.initial, strict=True)
             for shape in [bundle.shape_at(x, sizes.values())]
         ]
-        run, count, outputs = Runner(program), len(bundle.outputs), []
+        run, count, outputs = self._runner(fpmath, sizes), len(bundle.outputs), []
         for inputs in calls:
             results = run([*inputs, *states])
             outputs.append(results[:count])
             states = results[count:]
         return outputs
 
+    def _runner(self, fpmath: FpMath, sizes: Mapping[str, int]) -> Runner:
+        if (key := (fpmath, *sizes.items())) not in self._runners:
+            graph = self._graph(sizes)
+            image = planned(lambda: graph, host_machine(), {}, fpmath=fpmath, saves_bytes=True)
+            program = Plan(image).at(())
+            assert program
+            self._runners[key] = Runner(program)
+        return self._runners[key]
+
     def _weights_bytes(self, fpmath: FpMath) -> int:
         graph, machine = self._graph(self._greatest), self._bundle.variants[0].image.machine
-        image = planned(lambda: graph, machine, {}, fpmath=fpmath)
-        return sum(x.data.nbytes for x in image.table if isinstance(x, Constant))
+        return planned(lambda: graph, machine, {}, fpmath=fpmath).weights_bytes

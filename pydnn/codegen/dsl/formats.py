@@ -100,12 +100,12 @@ class Format(NamedTuple):
         """Round to nearest even. 8-bit codes saturate, and NaN gets the code of 0."""
         if self.is_quantized:
             assert quantization is not None
-            code = self._rounded_code(value, quantization).bits_as(I32) - 0x4B40_0000
+            code = _integer_in(self._rounded_code(value, quantization))
             return (code + self.offset).to(self.element)
         if self.element == F32:
             return self.round(value)
         if self.dtype is DataType.f32:
-            return ((value + ROUNDER).bits_as(I32) - 0x4B40_0000).to(self.element)
+            return _integer_in(value + ROUNDER).to(self.element)
         if self.dtype is DataType.bf16:
             return (self.round(value).bits_as(U32) >> 16).to(U16)
         return value.to(F16).bits_as(U16) if _converts_f16() else _to_f16(value).to(U16)
@@ -132,6 +132,11 @@ class Format(NamedTuple):
 
 
 F32_FORMAT = Format.of(DataType.f32)
+
+
+def _integer_in(rounded: Value) -> Value:
+    """For a number to which `ROUNDER` has been added."""
+    return rounded.bits_as(I32) - 0x4B40_0000
 
 
 def _converts_f16() -> bool:

@@ -45,6 +45,10 @@ class Image:
     """Whether it can fail or pause."""
 
     @property
+    def weights_bytes(self) -> int:
+        return sum(x.data.nbytes for x in self.table if isinstance(x, Constant))
+
+    @property
     def in_place(self) -> dict[int, int]:
         """From each output that is written over an input, to that."""
         return {n: self.inputs.index(y) for n, y in enumerate(self.outputs) if y in self.inputs}

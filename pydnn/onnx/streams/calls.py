@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pydnn.codegen.program import Constant
 from pydnn.codegen.runtime.batches import PLACES, BlockRunner, Transfer, Use
 from pydnn.codegen.runtime.entry import expected
 from pydnn.codegen.runtime.loader import KernelFailure, Program
@@ -100,9 +99,8 @@ class QuickCall:
         The rings of one stream are not copied."""
         native, layout = self._wiring.native, self.layout
         image = native.program.plan.image
-        weights = sum(x.data.nbytes for x in image.table if isinstance(x, Constant))
         each = native.for_block(1).memory_size + 2 * layout.side_size + _COPIES * layout.rings_size
-        room = max(image.machine.caches.l2_bytes // 2, weights)
+        room = max(image.machine.caches.l2_bytes // 2, image.weights_bytes)
         return {n: native.for_block(n) for n in _BLOCKS if n == 1 or n * each <= room}
 
     def _transfers(self, streams: int) -> list[Transfer]:

@@ -11,7 +11,7 @@ from pydnn.codegen.runtime.threads import allowed_threads
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.recent import Recent
-from pydnn.core.values import unknown
+from pydnn.core.values import mapping, unknown
 from pydnn.onnx import feeds
 from pydnn.onnx.runnable import Runnable
 from pydnn.onnx.staging import array_of
@@ -86,9 +86,8 @@ class StreamKind(abc.ABC):
         return np.zeros(sizes, port.dtype)
 
     def check_feed(self, feed: object) -> None:
-        if not isinstance(feed, Mapping):
-            raise InvalidArguments(f"inputs: expected a dict, got {type(feed).__name__}")
-        for name in (name for name in self.fed if name in feed):
+        given = mapping("inputs", feed)
+        for name in (name for name in self.fed if name in given):
             raise InvalidArguments(f"{name}: the stream feeds it back; set `state` to change it")
 
     def layout_of(self, state: State) -> StateLayout | None:
@@ -108,7 +107,7 @@ class StreamKind(abc.ABC):
         types = types_of(step.state, names)
         if wiring is None or types is None or types_of(feed, feed) is None:
             return None
-        is_alike = all(types_of(old, [name]) in (None, (own,)) for own in types for name in own[:1])
+        is_alike = all(types_of(old, [own[0]]) in (None, (own,)) for own in types)
         if not is_alike or not feed.keys() >= set(wiring.deciding):
             return None
         layout = self._layouts.setdefault(types, StateLayout(types, step.rings))

@@ -8,13 +8,13 @@ import numpy as np
 
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import Error, InvalidArguments
-from pydnn.core.values import sequence, unknown
+from pydnn.core.values import mapping, sequence, unknown
 from pydnn.onnx import feeds
 from pydnn.onnx.runnable import Runnable
 from pydnn.onnx.streams.calls import QuickCall
 from pydnn.onnx.streams.kinds import Advance, StreamKind
 from pydnn.onnx.streams.outputs import chosen, delivered, filled, views_of
-from pydnn.onnx.streams.stream import Stream, as_mapping
+from pydnn.onnx.streams.stream import Stream
 
 
 def run_streams(
@@ -142,7 +142,7 @@ def _checked_streams(model: Runnable, given: object) -> Sequence[Stream]:
 def _checked_rows(kind: StreamKind, feed: Any, count: int) -> dict[str, Array]:
     """Dense arrays with a row for each stream."""
     rows, ports = {}, kind.model.ports
-    for name, given in as_mapping("inputs", feed).items():
+    for name, given in mapping("inputs", feed).items():
         if name not in ports:
             raise unknown("inputs", name, ports)
         x = np.asarray(feeds.as_value(ports[name], given), order="C")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import pydnn.graph as G
+from pydnn.core.arithmetic import ceil_div
 from pydnn.core.dtypes import Array
 from pydnn.core.errors import InvalidArguments
 from pydnn.core.sizes import Dim, Size
@@ -52,7 +53,7 @@ class Timetable(NamedTuple):
         """The frames of each output that so many of input determine."""
         counts = []
         for track in self.tracks.values():
-            beyond = max(-((len(track.known) - 1 - frames) // self.stride), 0)
+            beyond = max(ceil_div(frames + 1 - len(track.known), self.stride), 0)
             counts.append(int(track.known[frames - beyond * self.stride]) + beyond * track.rate)
         return counts
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from pydnn.core.dtypes import Array
-from pydnn.core.errors import InvalidArguments
+from pydnn.core.values import mapping
 from pydnn.onnx.streams.calls import QuickCall
 from pydnn.onnx.streams.kinds import Advance, StreamKind
 from pydnn.onnx.streams.outputs import delivered
@@ -24,7 +24,7 @@ class Stream:
     """From `InferenceSession.stream`. It holds only its state, and serves one thread at a time."""
 
     def __init__(self, kind: StreamKind, initial: Mapping[str, Any]) -> None:
-        self._kind, given = kind, kind.changed({}, as_mapping("initial", initial), "initial")
+        self._kind, given = kind, kind.changed({}, mapping("initial", initial), "initial")
         self._initial = {x: given[x] if x in given else kind.default(x) for x in kind.fed}
         self._loose: State = self._initial
         """The states that lie on no side. Only rings among them are ever written."""
@@ -91,7 +91,7 @@ class Stream:
 
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
-        self._assign(self._kind.changed(self._state(), as_mapping("state", state), "state"))
+        self._assign(self._kind.changed(self._state(), mapping("state", state), "state"))
 
     def __copy__(self) -> Self:
         twin = type(self)(self._kind, self._initial)
@@ -141,9 +141,3 @@ class Stream:
         step = self._kind.advance(feed, state := self._state())
         self._kind.learn(feed, step, state)
         return step
-
-
-def as_mapping(role: str, given: Any) -> Mapping[str, Any]:
-    if not isinstance(given, Mapping):
-        raise InvalidArguments(f"{role}: expected a dict, got {type(given).__name__}")
-    return given
