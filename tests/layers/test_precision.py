@@ -105,6 +105,15 @@ def test_quantize_follows_each_channels_range_and_offset(features, kind):
     assert relative_error(small.astype("f32")(unseen), model(unseen)) < 0.02
 
 
+@pytest.mark.parametrize("kind", ["lbr_gru", "lstm"])
+def test_quantize_warns_of_inputs_whose_mean_dwarfs_their_spread(kind):
+    x = np.rint(30_000 + 200 * np.random.default_rng(2).standard_normal((60, 6, 16))).astype("f")
+    with pytest.warns(match="bf16"):
+        Rnn(fitted(kind, x)).quantize(x)
+    centred = Rnn(fitted(kind, x - 30_000))
+    assert centred.quantize(x - 30_000).quantization.relative_error < 0.03
+
+
 def test_a_slow_gru_does_not_stand_still():
     """Its update gate keeps 99.9% of h, so that a step moves h by far less than a code."""
     weights = random_cell(np.random.default_rng(5), "lbr_gru", 4, 5).weights
