@@ -35,10 +35,10 @@ class Cell:
     `weights_iter` [units, G, H], `bias` [G, H] ([4, H] if linear before reset), `weights_peephole`
     [3, H] and `weights_projection` [H, units]. `initial` holds a [width] vector for each state,
     in place of zeros. `dtype` is the precision, by default that of `weights_layer`; "u8" and "s8"
-    take their scales from `attr`, and may read (x − `input_offset`)·`input_scale`, both [C], for x.
-    With "f32", `attr` may give `fpmath`, and a matrix may be int8 codes, for which `scales` has
-    the pair (rows, columns) under its name; `fpmath="int8"` makes such codes. In every precision
-    but f64, inputs and states are float32.
+    take their scales from `attr`. With "f32", `attr` may give `fpmath`, and a matrix may be int8
+    codes, for which `scales` has the pair (rows, columns) under its name; `fpmath="int8"` makes
+    such codes. A cell in 8 bits may read (x − `input_offset`)·`input_scale`, both [C], for x. In
+    every precision but f64, inputs and states are float32.
     """
 
     def __init__(
@@ -244,9 +244,10 @@ class Cell:
     def _checked_input_map(self, offset: Any, scale: Any) -> InputMap | None:
         if offset is None and scale is None:
             return None
-        if self.dtype.is_float:
+        if self.dtype.is_float and self._attr.fpmath is not FpMath.int8:
             raise InvalidArguments(
-                f"input_offset, input_scale: expected them only with u8 and s8, got {self.dtype}"
+                'input_offset, input_scale: expected them only with u8 and s8, or fpmath="int8"; '
+                f"got {self.dtype}"
             )
         rows, C = [], self.feature_size
         for name, given, neutral in (("input_offset", offset, 0), ("input_scale", scale, 1)):
@@ -267,11 +268,21 @@ def real_weights(cell: Cell) -> dict[str, Array]:
             weights[name] = cell._scales[name].decode(array)
         elif array.dtype == np.int8:
             weights[name] = dequantize(array, cell._attr, SCALINGS[name])
-    if cell._input_map:
-        W = weights["weights_layer"]
-        bias = weights.get("bias", np.zeros((cell.kind.gates + cell.kind.is_lbr, W.shape[2])))
-        weights["weights_layer"], weights["bias"] = cell._input_map.absorbed(W, bias)
-    return weights
+    return _absorbed(cell._input_map, cell.kind, weights) if cell._input_map else weights
+
+
+def centred(cell: Cell, centre: Array) -> Cell:
+    """The cell in 8 bits, which multiplies only an input's distance from `centre` by its codes.
+    The bias holds the rest of the product, from the exact weights."""
+    weights = _absorbed(InputMap(-centre, np.ones_like(centre)), cell.kind, cell.weights)
+    return Cell(**weights, **cell.options | {"attr": Attr(fpmath="int8"), "input_offset": centre})
+
+
+def _absorbed(input_map: InputMap, kind: CellKind, weights: dict[str, Array]) -> dict[str, Array]:
+    W = weights["weights_layer"]
+    bias = weights.get("bias", np.zeros((kind.gates + kind.is_lbr, W.shape[2])))
+    W, bias = input_map.absorbed(W, bias)
+    return weights | {"weights_layer": W, "bias": bias}
 
 
 def shared_engine(forward: object, backward: object) -> CellRunner | None:
@@ -285,9 +296,11 @@ def shared_engine(forward: object, backward: object) -> CellRunner | None:
 
 def _engine_of(first: Cell, *others: Cell) -> CellRunner:
     cells = first, *others
-    if first._attr.fpmath is FpMath.int8 and not is_too_few(first.macc) and not why_no_code():
+    if first._attr.fpmath is FpMath.int8:
+        if is_too_few(first.macc) or why_no_code():
+            return _engine_of(*(cell.astype("f32") for cell in cells))
         constants = [constant_weights(cell._weights, cell._scales) for cell in cells]
-        return CompiledRunner(first._desc, first._attr, constants)
+        return CompiledRunner(first._desc, first._attr, constants, first._input_map)
     weights = [real_weights(cell) if cell._scales else cell.weights for cell in cells]
     arguments = first._desc, first._attr, weights
     return (

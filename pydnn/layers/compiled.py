@@ -17,6 +17,7 @@ from pydnn.graph import Node
 from pydnn.graph.node import name_of
 from pydnn.layers.codes import MatrixScales
 from pydnn.layers.engine import CellRunner, Creator, wired
+from pydnn.layers.input_map import InputMap
 from pydnn.layers.protocol import BoundStep, State
 from pydnn.lower.graphs import lowered
 from pydnn.lower.nests.context import Context
@@ -39,8 +40,14 @@ def constant_weights(
 
 
 class CompiledRunner(CellRunner):
-    def __init__(self, desc: RnnDesc, attr: Attr, weights: Sequence[Mapping[str, Node]]) -> None:
-        self._constants = weights
+    def __init__(
+        self,
+        desc: RnnDesc,
+        attr: Attr,
+        weights: Sequence[Mapping[str, Node]],
+        input_map: InputMap | None,
+    ) -> None:
+        self._constants, self._input_map = weights, input_map
         super().__init__(desc, attr, [{} for _ in weights])
 
     def bind_step(self, x: Array, state: State) -> BoundStep:
@@ -65,7 +72,7 @@ class CompiledRunner(CellRunner):
             whole = wired(desc, direction, with_lengths)
             problem = RnnProblem(whole, Prop.forward_inference, Attr()).symbolic
             slots = [slot for slot in problem.slots() if slot.name not in WEIGHTS]
-            program = functools.partial(_program, problem.desc, self._constants)
+            program = functools.partial(_program, problem.desc, self._constants, self._input_map)
             return Signature(slots, (), ("T", "N")), TensorPlans(
                 slots, program, current_isa(), ("T", "N")
             )
@@ -78,7 +85,10 @@ class CompiledRunner(CellRunner):
 
 
 def _program(
-    desc: RnnDesc, weights: Sequence[Mapping[str, Node]], planning: Planning
+    desc: RnnDesc,
+    weights: Sequence[Mapping[str, Node]],
+    input_map: InputMap | None,
+    planning: Planning,
 ) -> list[Command]:
     step, _ = plain_step(desc)
     given = {
@@ -87,11 +97,15 @@ def _program(
         if name not in WEIGHTS and not name.startswith("dst")
     }
     lengths = G.cast(given["lengths"], G.S64) if desc.lengths else None
+    read = dict(given)
+    if input_map:
+        offset, scale = G.constant(input_map.offset), G.constant(input_map.scale)
+        read["src_layer"] = (given["src_layer"] - offset) * scale
     runs = []
     for d, reverse in enumerate(desc.direction.reversals):
         firsts = (G.narrow(given[name_of(x)], 1, d, 1) for x in step.states)
         operands = [
-            *(given[name_of(x)] for x in step.inputs),
+            *(read[name_of(x)] for x in step.inputs),
             *(G.reshape(first, first.shape[2:]) for first in firsts),
             *(weights[d][name_of(x)] for x in step.weights),
         ]

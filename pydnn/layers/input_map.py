@@ -1,4 +1,4 @@
-"""An affine map for each input channel, by which channels of any ranges share one 8-bit scale."""
+"""An affine map for each input channel, by which 8 bits suit channels of any range and offset."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -13,6 +13,7 @@ from pydnn.core.errors import InvalidArguments
 from pydnn.core.memory import as_array
 from pydnn.core.values import flag
 from pydnn.layers import precision
+from pydnn.layers.cell import centred
 from pydnn.layers.protocol import (
     AnyCell,
     BoundStep,
@@ -23,6 +24,9 @@ from pydnn.layers.protocol import (
 )
 from pydnn.layers.steps import Steps, as_values, checked_lengths, checked_mask
 from pydnn.layers.summary import summary_table
+
+_Call = tuple[Array, State, Steps]
+"""The checked arguments of `_forward`."""
 
 
 class _Frame(NamedTuple):
@@ -159,16 +163,20 @@ class Layer(abc.ABC):
         """`astype("f32", fpmath="int8")`, with its error on the samples as `quantization`.
 
         `samples` is one x or an iterable of samples, each an x or a dict of `run`'s arguments.
-        Above 10% it warns.
+        Where inputs far from 0 cause the error, the cells centre them. Above 10% it warns.
         """
         precision.built_in("quantize", self.cells)
         model, result = self.astype("f32"), self.astype("f32", fpmath="int8")
         calls = [model._prepare(**call) for call in precision.calls(samples)]
         if not calls:
             raise InvalidArguments("samples: expected at least one, got none")
-        report = precision.QuantizationReport.of(
-            *([each._forward(*call)[0] for call in calls] for each in (model, result))
-        )
+        wanted = model._outputs(calls)
+        report = precision.QuantizationReport.of(wanted, result._outputs(calls))
+        if report.relative_error > precision.SMALL_ERROR:
+            other = model._centred(calls)
+            trial = precision.QuantizationReport.of(wanted, other._outputs(calls))
+            if trial.rms_error < precision.CLEAR_GAIN * report.rms_error:
+                result, report = other, trial
         if report.relative_error > precision.WARNED_ERROR:
             warnings.warn(
                 f"quantize: 8 bits are too few for this model; {report}. Try astype('bf16')",
@@ -216,6 +224,20 @@ class Layer(abc.ABC):
         """The output as the user gets it."""
         return y
 
+    def _outputs(self, calls: Sequence[_Call]) -> list[Array]:
+        return [self._forward(*call)[0] for call in calls]
+
+    def _centred(self, calls: Sequence[_Call]) -> Self:
+        """This f32 model in 8 bits, with each cell centred on what these calls feed it."""
+        cells: list[AnyCell] = []
+        inputs = [x for x, _, _ in calls]
+        for leaf, own in zip(self._leaves(), self._state_slices(), strict=True):
+            seen = [(x, s[own], steps) for x, (_, s, steps) in zip(inputs, calls, strict=True)]
+            centre = precision.centre_of([steps.valid(x) for x, _, steps in seen])
+            cells += [centred(cell, centre) for cell in precision.built_in("quantize", leaf.cells)]
+            inputs = leaf._outputs(seen)
+        return self._with_cells(cells)
+
     def _labelled_cells(self) -> list[tuple[AnyCell, bool]]:
         return list(zip(self.cells, self._reversals(), strict=True))
 
@@ -230,7 +252,7 @@ class Layer(abc.ABC):
         lengths: Any = None,
         mask: Any = None,
         attention: Any = None,
-    ) -> tuple[Array, State, Steps]:
+    ) -> _Call:
         x = as_array("x", x)
         if x.ndim not in (2, 3) or x.shape[-1] != self.feature_size:
             axes, C = "N, T" if self.batch_first else "T, N", self.feature_size

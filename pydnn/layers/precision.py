@@ -13,6 +13,8 @@ from pydnn.layers.cell import Cell
 
 _ARGUMENTS = ("x", "state", "lengths", "mask", "attention")
 WARNED_ERROR = 0.1
+SMALL_ERROR, CLEAR_GAIN = 0.02, 0.8
+"""Centring costs a pass over the input, so it must bring a larger error down to this share."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ def built_in(action: str, cells: Sequence[object]) -> list[Cell]:
             kind = f"{type(cell).__module__}.{type(cell).__name__}"
             raise Unimplemented(f"{action}: expected only pydnn.layers.Cell, got a {kind}")
     return [cell for cell in cells if isinstance(cell, Cell)]
+
+
+def centre_of(samples: Sequence[Array]) -> Array:
+    """From arrays of [steps, C], each channel's median, which a rare peak does not move."""
+    values = np.concatenate(samples)
+    return np.median(values, 0) if len(values) else np.zeros(values.shape[1], values.dtype)
 
 
 def calls(samples: Any) -> list[Mapping[str, Any]]:

@@ -48,6 +48,12 @@ class Steps:
         result[self._order] = y
         return result
 
+    def valid(self, x: Array) -> Array:
+        """From [T, N, C], the [steps, C] that are no padding."""
+        if self.lengths is None:
+            return x.reshape(-1, x.shape[2])
+        return self.gather(x)[np.arange(len(x))[:, None] < self.lengths]
+
     def last(self, y: Array, reverse: bool, otherwise: Array | None = None) -> Array:
         """From gathered outputs, each row's last in processing order; 0 or `otherwise` if none."""
         T, N, units = y.shape

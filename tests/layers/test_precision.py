@@ -7,7 +7,7 @@ import pydnn
 from pydnn.core.dtypes import DataType
 from pydnn.graph.passes import codes
 from pydnn.layers import Bidirectional, Cell, Rnn, Stack
-from tests.support.models import assert_close, normal, random_cell, random_state
+from tests.support.models import assert_close, fitted_to, normal, random_cell, random_state
 
 RNG = np.random.default_rng(0)
 X = normal(RNG, 12, 5, 4, scale=1)
@@ -77,17 +77,13 @@ def relative_error(got, want):
 
 
 def fitted(kind, x, H=16):
-    """A cell as training would leave it: it undoes each channel's mean and spread."""
-    rng, flat = np.random.default_rng(1), x.reshape(-1, x.shape[-1]).astype(float)
-    weights = {k: w / 2 for k, w in random_cell(rng, kind, x.shape[-1], H).weights.items()}
-    W = weights["weights_layer"] / (2 * flat.std(0)[:, None, None])
-    weights["bias"][: W.shape[1]] -= np.tensordot(flat.mean(0), W, 1)
-    return Cell(kind, **weights | {"weights_layer": W}, dtype="f32")
+    return fitted_to(x, random_cell(np.random.default_rng(1), kind, x.shape[-1], H), 1 / 2)
 
 
 FEATURES = {
     "decibels": lambda rng, shape: -80 * rng.random(shape),
-    "counts": lambda rng, shape: np.rint(2000 + 200 * rng.standard_normal(shape)),
+    "counts": lambda rng, shape: np.rint(30_000 + 200 * rng.standard_normal(shape)),
+    "offsets": lambda rng, shape: rng.standard_normal(shape) + np.linspace(-3e3, 1e4, shape[-1]),
     "scales": lambda rng, shape: rng.standard_normal(shape) * np.logspace(-6, 6, shape[-1]),
     "magnitudes": lambda rng, shape: rng.exponential(np.logspace(0, 3, shape[-1]), shape),
     "one-hot": lambda rng, shape: np.eye(shape[-1])[rng.integers(shape[-1], size=shape[:-1])],
@@ -105,13 +101,19 @@ def test_quantize_follows_each_channels_range_and_offset(features, kind):
     assert relative_error(small.astype("f32")(unseen), model(unseen)) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["lbr_gru", "lstm"])
-def test_quantize_warns_of_inputs_whose_mean_dwarfs_their_spread(kind):
-    x = np.rint(30_000 + 200 * np.random.default_rng(2).standard_normal((60, 6, 16))).astype("f")
-    with pytest.warns(match="bf16"):
-        Rnn(fitted(kind, x)).quantize(x)
-    centred = Rnn(fitted(kind, x - 30_000))
-    assert centred.quantize(x - 30_000).quantization.relative_error < 0.03
+def test_a_channel_that_the_samples_do_not_move_still_counts():
+    model, still = Rnn(random_cell(np.random.default_rng(3), "lstm", 4, 5)), X.copy()
+    still[..., 0] = 0.25
+    moved = still + np.float32([0.1, 0, 0, 0])
+    error = relative_error(model.quantize(still)(moved), model(moved))
+    assert error < 0.02 < relative_error(model(still), model(moved)) / 2
+
+
+def test_a_rare_peak_in_the_samples_does_no_harm():
+    x = normal(np.random.default_rng(4), 100, 20, 4, scale=1)
+    model, peaked = Rnn(fitted("lbr_gru", x)), x.copy()
+    peaked[-1, 0] = 1e4
+    assert relative_error(model.quantize(peaked)(x), model(x)) < 0.03
 
 
 def test_a_slow_gru_does_not_stand_still():

@@ -73,3 +73,12 @@ def run_onnxruntime(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def fitted_to(x, cell, gain=1):
+    """The cell as training would leave it: it undoes each channel's mean and spread."""
+    flat = x.reshape(-1, x.shape[-1]).astype(float)
+    weights = {name: w * gain for name, w in cell.weights.items()}
+    W = weights["weights_layer"] / (2 * flat.std(0)[:, None, None])
+    weights["bias"][: W.shape[1]] -= np.tensordot(flat.mean(0), W, 1)
+    return Cell(cell.kind, **weights | {"weights_layer": W}, dtype="f32")
