@@ -275,7 +275,9 @@ def centred(cell: Cell, centre: Array) -> Cell:
     """The cell in 8 bits, which multiplies only an input's distance from `centre` by its codes.
     The bias holds the rest of the product, from the exact weights."""
     weights = _absorbed(InputMap(-centre, np.ones_like(centre)), cell.kind, cell.weights)
-    return Cell(**weights, **cell.options | {"attr": Attr(fpmath="int8"), "input_offset": centre})
+    arguments: dict[str, Any] = cell.options | weights
+    arguments.update(attr=Attr(fpmath="int8"), input_offset=centre)
+    return Cell(**arguments)
 
 
 def _absorbed(input_map: InputMap, kind: CellKind, weights: dict[str, Array]) -> dict[str, Array]:
