@@ -268,23 +268,16 @@ def real_weights(cell: Cell) -> dict[str, Array]:
             weights[name] = cell._scales[name].decode(array)
         elif array.dtype == np.int8:
             weights[name] = dequantize(array, cell._attr, SCALINGS[name])
-    return _absorbed(cell._input_map, cell.kind, weights) if cell._input_map else weights
+    return cell._input_map.absorbed(cell.kind, weights) if cell._input_map else weights
 
 
 def centred(cell: Cell, centre: Array) -> Cell:
     """The cell in 8 bits, which multiplies only an input's distance from `centre` by its codes.
     The bias holds the rest of the product, from the exact weights."""
-    weights = _absorbed(InputMap(-centre, np.ones_like(centre)), cell.kind, cell.weights)
+    weights = InputMap(-centre, np.ones_like(centre)).absorbed(cell.kind, cell.weights)
     arguments: dict[str, Any] = cell.options | weights
     arguments.update(attr=Attr(fpmath="int8"), input_offset=centre)
     return Cell(**arguments)
-
-
-def _absorbed(input_map: InputMap, kind: CellKind, weights: dict[str, Array]) -> dict[str, Array]:
-    W = weights["weights_layer"]
-    bias = weights.get("bias", np.zeros((kind.gates + kind.is_lbr, W.shape[2])))
-    W, bias = input_map.absorbed(W, bias)
-    return weights | {"weights_layer": W, "bias": bias}
 
 
 def shared_engine(forward: object, backward: object) -> CellRunner | None:

@@ -9,6 +9,7 @@ from pydnn.core.attr import Attr
 from pydnn.core.dtypes import Array
 from pydnn.layers.engine import CellRunner
 from pydnn.rnn.desc import RnnDesc
+from pydnn.rnn.kinds import CellKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +24,13 @@ class InputMap:
             (self.offset, self.scale), (other.offset, other.scale)
         )
 
-    def absorbed(self, W: Array, bias: Array) -> tuple[Array, Array]:
-        """The [C, G, H] weights and the bias that do to x what these do to its image."""
-        W = W * self.scale.astype(np.float64)[:, None, None]
-        bias = bias.astype(np.float64)
-        bias[: W.shape[1]] -= np.tensordot(self.offset, W, 1)
-        return W, bias
+    def absorbed(self, kind: CellKind, weights: dict[str, Array]) -> dict[str, Array]:
+        """The weights of a cell that does to x what one with these does to its image."""
+        W = weights["weights_layer"] * self.scale.astype(np.float64)[:, None, None]
+        zeros = np.zeros((kind.gates + kind.is_lbr, W.shape[2]))
+        bias = weights.get("bias", zeros).astype(np.float64)
+        bias[: kind.gates] -= np.tensordot(self.offset, W, 1)
+        return weights | {"weights_layer": W, "bias": bias}
 
 
 class MappedEngine(CellRunner):
